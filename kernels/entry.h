@@ -1,0 +1,43 @@
+// The C interface that every library shares. ops/jit.py is its other half.
+#pragma once
+
+#include "wave.h"
+
+namespace hisparse {
+
+constexpr int kWrongParams = -1;
+
+// An index vector as SGLang passes it: int32 or int64.
+struct Indices {
+  const void* data;
+  int64_t stride;  // in bytes
+  int64_t is_64_bit;
+
+  HS_DEVICE int64_t operator[](int i) const {
+    const char* item = static_cast<const char*>(data) + i * stride;
+    return is_64_bit ? *reinterpret_cast<const int64_t*>(item)
+                     : *reinterpret_cast<const int32_t*>(item);
+  }
+};
+
+// A two-dimensional tensor whose rows are contiguous.
+template <class T>
+struct Table {
+  T* data;
+  int64_t stride;  // in elements
+
+  HS_DEVICE T* operator[](int64_t row) const { return data + row * stride; }
+};
+
+}  // namespace hisparse
+
+// Exports `int function(const Params&, void* stream)`. Every field of Params is 8 bytes wide.
+#define HS_ENTRY(name, Params, function)                                                 \
+  HS_EXPORT int name(const Params* params, int64_t bytes, void* stream) {                \
+    return bytes == sizeof(Params) ? function(*params, stream) : hisparse::kWrongParams; \
+  }
+
+HS_EXPORT const char* status_text(int status) {
+  return status == hisparse::kWrongParams ? "the parameters do not match the kernel's"
+                                          : hisparse::status_text(status);
+}

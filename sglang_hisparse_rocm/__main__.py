@@ -1,0 +1,3 @@
+from sglang_hisparse_rocm.cli import main
+
+main(prog_name="hisparse-rocm")

@@ -1,0 +1,1 @@
+"""Thin glue between SGLang and the plugin. `plugin.py` lists the features."""

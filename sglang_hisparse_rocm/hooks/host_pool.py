@@ -1,0 +1,3 @@
+from sglang_hisparse_rocm.hooks.patch import Patch
+
+PATCHES: tuple[Patch, ...] = ()

@@ -1,0 +1,55 @@
+"""What the launch rules look at: plain values, read from SGLang by `hooks.server_args`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+Family = Literal["dsa", "v4", "minimax", "dense"]
+
+
+@dataclass(frozen=True)
+class Stock:
+    """What the installed SGLang can do. A rule refuses only what this says is missing."""
+
+    backends: tuple[str, ...]  # DSA backends for this platform and KV dtype, the default first
+    speculates: bool  # the coordinator has a speculative swap
+    max_draft_tokens: int
+    max_draft_positions: int  # draft tokens times top-k
+    unstaged_algorithms: frozenset[str]  # accepted, but the staging queue raises on them
+    v4_needs_mooncake: bool
+    draft_needs_mooncake: bool
+    mori_registers_host_memory: bool
+    prefill_role_translates_slots: bool
+    drops_pooled_index_tail: bool
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A server started with --enable-hisparse. None: not chosen, or not known yet."""
+
+    rocm: bool
+    architecture: str
+    family: Family
+    index_topk: int | None
+    index_kpool: int
+    context_length: int
+    page_size: int | None
+    kv_cache_dtype: str
+    prefill_backend: str | None
+    decode_backend: str | None
+    unified_kv: bool
+    radix_cache: bool
+    mixed_chunk: bool
+    role: str  # "null" (colocated), "prefill" or "decode"
+    transfer_backend: str
+    speculative_algorithm: str | None
+    draft_tokens: int | None
+    draft_branches: int
+    requests_per_rank: int | None
+    stock: Stock
+
+    @property
+    def compress_ratio(self) -> int:
+        """Tokens per entry of the sparse KV."""
+        return 4 if self.family == "v4" else 1

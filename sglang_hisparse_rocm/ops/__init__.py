@@ -1,0 +1,1 @@
+"""Kernel builds, their tensor wrappers and their plain references."""

@@ -1,0 +1,38 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from sglang_hisparse_rocm.replay import standins
+
+DEVICE = standins.choose_device()
+os.environ["HISPARSE_ROCM"] = "on"  # a plugin that does not fit must fail the tests
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    if DEVICE == "cpu":
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(scope="session")
+def device():
+    return DEVICE
+
+
+@pytest.fixture(scope="session")
+def sglang_loaded():
+    """Loads the plugin the way a server does."""
+    from sglang.srt.plugins import load_plugins
+
+    load_plugins()
