@@ -1,0 +1,58 @@
+"""The fleet gets few tries on a GPU, so its supervision is proven here on small scripts."""
+
+import json
+import sys
+import time
+
+import psutil
+
+from .fleet import CRASHED, READY, Server, run_side_by_side
+
+# Starts a child, as SGLang does, prints its own arguments and a message, then waits.
+SCRIPT = """
+import subprocess, sys, time
+child = subprocess.Popen(["sleep", "600"])
+print(child.pid, *sys.argv[1:], flush=True)
+time.sleep(600)
+"""
+
+
+def scripted(name, message, load=None, **options):
+    return Server(name, [sys.executable, "-c", SCRIPT, message], {}, load, **options)
+
+
+def test_each_outcome_is_recorded_and_every_process_ends(tmp_path, capsys):
+    def wait_until_killed(url, results):
+        results["begun"] = True
+        while stuck.done_s is None:
+            time.sleep(0.01)
+
+    stuck = scripted("stuck", READY, wait_until_killed, load_limit_s=0.2)
+    servers = [
+        scripted("good", READY, lambda url, results: results.update(url=url)),
+        scripted("crash", f"Scheduler {CRASHED}: the cause"),
+        scripted("bad-load", READY, lambda url, results: 1 / 0),
+        scripted("silent", "loading"),
+        stuck,
+    ]
+    run_side_by_side(servers, deadline_s=4, scratch=tmp_path, results_dir=tmp_path / "out")
+
+    saved = json.loads((tmp_path / "out" / "servers.json").read_text())
+    assert {name: outcome["failure"] for name, outcome in saved.items()} == {
+        "good": None,
+        "crash": "crashed",
+        "bad-load": "its load failed: ZeroDivisionError('division by zero')",
+        "silent": "hit the deadline",
+        "stuck": "did not finish its load in 0 s",
+    }
+    assert saved["stuck"]["results"] == {"begun": True}
+    assert f"--port {saved['good']['results']['url'].rpartition(':')[2]} " in servers[0].log
+    assert len({server.log.partition("--port")[2] for server in servers}) == len(servers)
+    assert "the cause" in capsys.readouterr().out
+    assert "the cause" in (tmp_path / "out" / "servers.log").read_text()
+    children = {int(server.log.split()[0]) for server in servers}
+    assert not [
+        process
+        for process in psutil.process_iter(["status"])
+        if process.pid in children and process.info["status"] in ("sleeping", "running")
+    ]

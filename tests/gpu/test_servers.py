@@ -1,0 +1,165 @@
+"""Real `sglang.launch_server` processes on one Hopper card. "dense" means HiSparse is off.
+
+Only the servers that the selected tests name are started, all at once. `SERVER_DEADLINE_S`
+bounds the whole run, and `RESULTS` names the folder for servers.log and servers.json.
+"""
+
+import os
+import re
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from . import loads
+from .fleet import run_side_by_side
+from .launches import LAUNCHES, POOL_TOKENS, SMALL_POOL_TOKENS, prepare
+from .tiny_model import LAYERS
+
+pytestmark = pytest.mark.gpu
+
+ROW_BYTES = {"bf16": 1152, "fp8": 656, "shared": 1152}
+
+
+def on(*names):
+    return pytest.mark.parametrize("name", names)
+
+
+def comparing(*pairs):
+    return pytest.mark.parametrize(("name", "reference"), pairs)
+
+
+BF16, FP8, SHARED = ((name, f"{name}-dense") for name in ROW_BYTES)
+
+
+@pytest.fixture(scope="module")
+def servers(request, tmp_path_factory):
+    named = {
+        value
+        for item in request.session.items
+        if item.path == request.path
+        for value in item.callspec.params.values()
+    }
+    scratch = tmp_path_factory.mktemp("servers")
+    selected = {name: prepare(name, scratch) for name in LAUNCHES if name in named}
+    capture = request.config.pluginmanager.getplugin("capturemanager")
+    with capture.global_and_fixture_disabled():
+        run_side_by_side(
+            list(selected.values()),
+            deadline_s=float(os.environ.get("SERVER_DEADLINE_S", 600)),
+            scratch=scratch,
+            results_dir=Path(os.environ.get("RESULTS", scratch)),
+        )
+    return selected
+
+
+def results(server):
+    if server.failure:
+        pytest.fail(f"{server.name} {server.failure}; see servers.log", pytrace=False)
+    return server.results
+
+
+def assert_same(answers, expected, fields):
+    for length, answer, wanted in zip(loads.PROMPT_LENGTHS, answers, expected, strict=True):
+        for field in fields:
+            assert len(answer[field]) == len(wanted[field]) == loads.NEW_TOKENS, field
+            pairs = enumerate(zip(answer[field], wanted[field], strict=True))
+            first = next(((step, *pair) for step, pair in pairs if pair[0] != pair[1]), None)
+            assert first is None, f"{field} differ after a prompt of {length}"
+
+
+def assert_pools_whole(metrics):
+    assert metrics["hisparse_rocm_pool_used_tokens"] == {"device": 0, "host": 0}
+
+
+@comparing(BF16, FP8, SHARED)
+def test_hisparse_changes_no_token_and_no_logprob(servers, name, reference):
+    answers = results(servers[name])["alone"]
+    assert_same(answers, results(servers[reference])["alone"], ["tokens", "logprobs"])
+    assert len({token for answer in answers for token in answer["tokens"]}) > 20
+
+
+# Not FP8: its attention kernel splits the work by batch size, which changes the rounding.
+@comparing(BF16, SHARED)
+def test_a_batch_is_unchanged_too(servers, name, reference):
+    answers = results(servers[name])["batched"]
+    assert_same(answers, results(servers[reference])["batched"], ["tokens", "logprobs"])
+
+
+@comparing(BF16, FP8, SHARED)
+def test_requested_token_logprobs_are_unchanged(servers, name, reference):
+    answers = results(servers[name])["alone"]
+    assert [token for _, token in answers[0]["requested"][-1]] == loads.REQUESTED_IDS
+    assert_same(answers, results(servers[reference])["alone"], ["requested"])
+
+
+@comparing(("bf16-no-copies", "bf16-dense"))
+def test_the_comparison_notices_rows_that_were_not_fetched(servers, name, reference):
+    answers, expected = results(servers[name])["alone"], results(servers[reference])["alone"]
+    assert answers[0] == expected[0], "a prompt inside the buffer needs no fetch"
+    assert answers[-2]["tokens"] != expected[-2]["tokens"]
+    assert answers[-1]["tokens"] != expected[-1]["tokens"]
+
+
+@on(*ROW_BYTES)
+def test_our_kernel_fetched_the_rows_under_graph_replay(servers, name):
+    metrics, log = results(servers[name])["metrics"], servers[name].log
+    fetched = metrics["hisparse_rocm_fetched_rows_total"]
+    assert len(fetched) == LAYERS
+    assert min(fetched.values()) > 10_000
+    assert min(metrics["hisparse_rocm_hit_rows_total"].values()) > 10_000
+    fetched_bytes = sum(fetched.values()) * ROW_BYTES[name]
+    assert metrics["hisparse_rocm_fetched_bytes_total"] == {"": fetched_bytes}
+    assert metrics["hisparse_rocm_skipped_positions_total"] == {"": 0}
+    assert (fetched["1"] == fetched["0"]) == (name == "shared")
+    assert_pools_whole(metrics)
+    assert set(re.findall(r"Decode batch.*cuda graph: (\w+)", log)) == {"True"}
+    assert "HiSparse swap-in, hit rate" in log
+    assert f"max_total_num_tokens={POOL_TOKENS}," in log
+
+
+@on("overload")
+def test_an_overloaded_server_answers_everyone_and_leaks_nothing(servers, name):
+    outcome, log = results(servers[name]), servers[name].log
+    assert f"max_total_num_tokens={SMALL_POOL_TOKENS}," in log
+    assert re.search(r"disable_overlap_schedule\W+False", log)
+    assert [r for r in outcome["requests"] if not loads.is_aborted(r) and not answered(r)] == []
+    # An abort can lose the race with the request's last token.
+    assert sum(r["finish"] == "abort" for r in outcome["requests"]) >= 10
+    assert len(outcome["afterwards"]["tokens"]) == loads.NEW_TOKENS
+    metrics = outcome["metrics"]
+    assert_pools_whole(metrics)
+    assert 0 < metrics["hisparse_rocm_hit_rate"][""] < 1
+
+
+@on("overload", "overload-stock")
+def test_report_what_the_overload_did(servers, name, capsys):
+    """Stock may answer, die or hang. All that is required is that it was put to the test."""
+    server = servers[name]
+    assert server.ready_s is not None, f"{name} never started"
+    kept = [r for r in server.results["requests"] if not loads.is_aborted(r)]
+    errors = Counter(re.findall(r"^\w*Error: .*", server.log, re.MULTILINE))
+    with capsys.disabled():
+        print(
+            f"\n{name}: {server.failure or 'stayed up'} after "
+            f"{server.done_s - server.ready_s:.0f} s, answered {sum(map(answered, kept))} of "
+            f"{len(kept)}, retractions: {server.log.count('Retract requests')}, "
+            f"errors: {list(errors)[:2]}"
+        )
+
+
+def answered(request):
+    if request["finish"] == "stop":
+        return not request["ignore_eos"] and 0 < request["tokens"] <= request["max_new_tokens"]
+    return request["finish"] == "length" and request["tokens"] == request["max_new_tokens"]
+
+
+@comparing(("eagle", "eagle-stock"), ("eagle", "eagle-dense"))
+def test_speculative_decoding_is_unchanged(servers, name, reference):
+    if servers[reference].ready_s is None:
+        pytest.skip(f"SGLang itself cannot start {reference} on this machine")
+    outcome = results(servers[name])
+    assert_same(outcome["alone"], results(servers[reference])["alone"], ["tokens", "logprobs"])
+    assert_pools_whole(outcome["metrics"])
+    steps = [answer["verify_steps"] for answer in outcome["alone"]]
+    assert 0 < min(steps) < loads.NEW_TOKENS - 1, "no draft was ever accepted"
