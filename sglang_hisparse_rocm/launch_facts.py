@@ -14,6 +14,7 @@ class Stock:
 
     backends: tuple[str, ...]  # DSA backends for this platform and KV dtype, the default first
     speculates: bool  # the coordinator has a speculative swap
+    algorithms: tuple[str, ...] | None  # the ones that SGLang accepts, where it keeps a list
     max_draft_tokens: int
     max_draft_positions: int  # draft tokens times top-k
     unstaged_algorithms: frozenset[str]  # accepted, but the staging queue raises on them
@@ -44,6 +45,7 @@ class Launch:
     role: str  # "null" (colocated), "prefill" or "decode"
     transfer_backend: str
     speculative_algorithm: str | None
+    has_draft_kv: bool
     draft_tokens: int | None
     draft_branches: int
     requests_per_rank: int | None

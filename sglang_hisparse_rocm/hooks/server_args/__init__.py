@@ -1,0 +1,136 @@
+"""Checks a HiSparse launch before the weights load, and hands SGLang a clean config."""
+
+from __future__ import annotations
+
+import json
+import logging
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from sglang_hisparse_rocm.config import parse_config
+from sglang_hisparse_rocm.hooks.patch import Patch
+from sglang_hisparse_rocm.hooks.server_args import adapter
+from sglang_hisparse_rocm.launch_rules import find_problems, find_warnings
+from sglang_hisparse_rocm.problems import Problem, Refusal
+
+logger = logging.getLogger(__name__)
+
+_STOCK_REFUSALS = (ValueError, AssertionError, NotImplementedError)
+_YAML_KEYS = ("hisparse-config", "hierarchical-sparse-attention-extra-config")
+
+
+def check_launch(original: Callable[..., Any], self: Any) -> Any:
+    """Without this, mistakes surface one launch at a time, most after the weights have loaded."""
+    if not self.enable_hisparse:
+        return original(self)
+    launch, parsed = adapter.read_launch(self), parse_config(self.hisparse_config)
+    problems = find_problems(launch, parsed)
+    try:
+        result = original(self)
+    except _STOCK_REFUSALS as error:
+        raise _refusal(problems, error) from None
+    if problems:
+        raise _refusal(problems)
+    for warning in find_warnings(launch, parsed):
+        logger.warning("%s", warning)
+    if self.hisparse_config is not None:
+        adapter.store_config(self, parsed.config.to_json(launch.index_topk))
+    return result
+
+
+def resolve(original: Callable[..., Any], self: Any) -> Any:
+    """SGLang stops resolving at its first objection, which would hide every other mistake."""
+    try:
+        return original(self)
+    except _STOCK_REFUSALS as error:
+        if not self.enable_hisparse:
+            raise
+        parsed = parse_config(self.hisparse_config)
+        try:
+            problems = find_problems(adapter.read_launch(self, resolved=False), parsed)
+        except Exception:  # the objection may be that the model cannot be read
+            problems = parsed.problems
+        if not problems:
+            raise
+        raise _refusal(problems, error) from None
+
+
+def resolve_once(original: Callable[..., Any], self: Any) -> Any:
+    """SGLang's benchmarks resolve their arguments but never check them: clean the config here."""
+    first_time = not getattr(self, "_resolution_finished", False)
+    result = resolve(original, self)
+    if first_time and self.enable_hisparse and self.hisparse_config is not None:
+        parsed = parse_config(self.hisparse_config)
+        if not parsed.problems:
+            adapter.store_config(self, parsed.config.to_json())
+    return result
+
+
+def default_backend(original: Callable[[str], str], kv_cache_dtype: str) -> str:
+    """Releases without ROCm HiSparse choose FlashMLA, which exists only on CUDA."""
+    return adapter.ROCM_DEFAULT_BACKEND if adapter.on_rocm() else original(kv_cache_dtype)
+
+
+def read_yaml(original: Callable[..., dict], self: Any, file_path: str) -> dict:
+    """Loading YAML drops all but the last of a repeated key. Keep them, for the check to see."""
+    settings = original(self, file_path)
+    if any(isinstance(settings.get(key), dict) for key in _YAML_KEYS):
+        for key, node in yaml.compose(Path(file_path).read_text(), yaml.SafeLoader).value:
+            if key.value in _YAML_KEYS and isinstance(node, yaml.MappingNode):
+                names, kept = [str(name.value) for name, _ in node.value], settings[key.value]
+                if len(set(names)) < len(names):
+                    pairs = (json.dumps({name: kept.get(name)}, default=str) for name in names)
+                    settings[key.value] = "{" + ", ".join(pair[1:-1] for pair in pairs) + "}"
+    return settings
+
+
+def _refusal(problems: list[Problem], objection: Exception | None = None) -> Refusal:
+    """Our problems, and SGLang's own objection unless it is about one of them."""
+    if objection is not None:
+        said = _words(str(objection))
+        if not any(_is_about(problem, said) for problem in problems):
+            problems = [*problems, Problem("SGLang", str(objection) or repr(objection))]
+    _print_refusals_plainly()
+    return Refusal("HiSparse cannot start with these arguments:", problems)
+
+
+def _is_about(problem: Problem, said: str) -> bool:
+    if problem.subject == "--enable-hisparse":  # nearly every objection names this flag
+        return "only supported for" in said
+    return _words(problem.subject) in said
+
+
+def _words(text: str) -> str:
+    return re.sub(r"[-_\s]+", " ", text).strip().lower()
+
+
+def _print_refusals_plainly() -> None:
+    """A refusal that nobody catches is a message for the operator, not a crash."""
+    previous = sys.excepthook
+
+    def report(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+        if isinstance(error, Refusal):
+            print(error, file=sys.stderr)
+        else:
+            previous(kind, error, trace)
+
+    if getattr(previous, "__module__", None) != __name__:
+        sys.excepthook = report
+
+
+_ARGS = "sglang.srt.server_args:ServerArgs"
+_MERGER = "server_args_config_parser:ConfigArgumentMerger._parse_yaml_config"
+
+PATCHES: tuple[Patch, ...] = (
+    Patch(f"{_ARGS}.check_server_args", check_launch),
+    Patch(f"{_ARGS}.resolve_once", resolve_once, optional=True),
+    Patch(f"{_ARGS}.__post_init__", resolve),  # where there is no resolve_once, this resolves
+    Patch("sglang.srt.arg_groups.hisparse_hook:_hisparse_default_backend", default_backend),
+    Patch(f"sglang.srt.utils.{_MERGER}", read_yaml, optional=True),
+    Patch(f"sglang.srt.{_MERGER}", read_yaml, optional=True),
+)

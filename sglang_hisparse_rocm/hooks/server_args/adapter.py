@@ -1,0 +1,155 @@
+"""Everything that the launch checks read from SGLang, and the one value that they write."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+from sglang_hisparse_rocm.launch_facts import Family, Launch, Stock
+
+ROCM_DEFAULT_BACKEND = "tilelang"
+
+
+def on_rocm() -> bool:
+    return importlib.import_module("torch").version.hip is not None
+
+
+def read_launch(server_args: Any, resolved: bool = True) -> Launch:
+    """With `resolved` false, SGLang gave up half way, so defaults may be missing."""
+    args = _resolved(server_args)
+    model = _model_config(server_args)
+    text_config = model.hf_text_config
+    algorithm = (args.speculative_algorithm or "NONE").upper().replace("NEXTN", "EAGLE")
+    draft_ring = getattr(args, "speculative_dflash_draft_kv_ring", False)
+    return Launch(
+        rocm=on_rocm(),
+        architecture=model.hf_config.architectures[0],
+        family=_family(model.hf_config),
+        index_topk=getattr(text_config, "index_topk", None),
+        index_kpool=getattr(text_config, "index_kpool", None) or 1,
+        context_length=model.context_len,
+        page_size=args.page_size if resolved or server_args.page_size is None else None,
+        kv_cache_dtype=args.kv_cache_dtype,
+        prefill_backend=args.dsa_prefill_backend,
+        decode_backend=args.dsa_decode_backend,
+        unified_kv=on_rocm() and _setting("SGLANG_HACK_FLASHMLA_BACKEND") == "unified_kv_triton",
+        # Resolution turns the radix cache off in a decode server.
+        radix_cache=not args.disable_radix_cache
+        and (resolved or args.disaggregation_mode != "decode"),
+        mixed_chunk=args.enable_mixed_chunk,
+        role=args.disaggregation_mode,
+        transfer_backend=args.disaggregation_transfer_backend,
+        speculative_algorithm=None if algorithm == "NONE" else algorithm,
+        has_draft_kv=algorithm not in ("NONE", "NGRAM", "UNO") and not draft_ring,
+        draft_tokens=args.speculative_num_draft_tokens,
+        draft_branches=args.speculative_eagle_topk or 1,
+        requests_per_rank=args.max_running_requests and args.max_running_requests // _dp(args),
+        stock=read_stock(args.kv_cache_dtype),
+    )
+
+
+def store_config(server_args: Any, text: str) -> None:
+    """Record the decision on the arguments, which every spawned process gets a copy of."""
+    if declare := _optional("arg_groups.overrides", "declare_resolution"):
+        if _resolved(server_args).hisparse_config != text:
+            declare(server_args, "hisparse_rocm", hisparse_config=text)
+    else:
+        object.__setattr__(server_args, "hisparse_config", text)  # past the read-only seal
+
+
+def read_stock(kv_cache_dtype: str) -> Stock:
+    """Faults are looked up in SGLang's source text: importing these modules takes seconds."""
+    coordinator = _source("srt/managers/hisparse_coordinator.py")
+    decode = _source("srt/disaggregation/decode.py")
+    staging = re.search(
+        r"def make_staged_spec_input.*?HiSparse staging only supports",
+        _source("srt/managers/overlap_utils.py"),
+        re.DOTALL,
+    )
+    draft_needs_mooncake = "HiSparse device-only PD transfer currently requires" in decode
+    return Stock(
+        backends=_backends(kv_cache_dtype),
+        speculates="class HiSparseSpecSwapManager" in coordinator,
+        algorithms=_optional("arg_groups.hisparse_hook", "HISPARSE_VALIDATED_SPEC_ALGORITHMS"),
+        max_draft_tokens=_limit(r"2 <= num_draft_tokens <= (\w+)", coordinator),
+        max_draft_positions=_limit(r"workspace_capacity > (\w+)", coordinator),
+        unstaged_algorithms=frozenset(
+            name for name in ("UNO", "DFLASH") if staging and f"is_{name.lower()}" not in staging[0]
+        ),
+        v4_needs_mooncake=draft_needs_mooncake or "HiSparse direct PD transfer currently" in decode,
+        draft_needs_mooncake=draft_needs_mooncake,
+        mori_registers_host_memory="kv_data_mem_kinds" in _source("srt/disaggregation/mori/*.py"),
+        prefill_role_translates_slots="hisparse" in _source("srt/disaggregation/prefill.py"),
+        drops_pooled_index_tail="kpool" not in coordinator
+        and "index_kpool" in _source("srt/configs/model_config.py"),
+    )
+
+
+def _backends(kv_cache_dtype: str) -> tuple[str, ...]:
+    """Empty where SGLang keeps no list of its own, and its check is left to decide."""
+    default = _optional("arg_groups.hisparse_hook", "_hisparse_default_backend")(kv_cache_dtype)
+    listed = _optional("arg_groups.hisparse_hook", "_hisparse_allowed_backends")
+    allowed = set(listed(kv_cache_dtype)) if listed else set()
+    if on_rocm():
+        allowed |= {ROCM_DEFAULT_BACKEND, "aiter"}
+    return tuple(sorted(allowed, key=lambda backend: (backend != default, backend)))
+
+
+def _family(hf_config: Any) -> Family:
+    tests: dict[Family, str] = {
+        "v4": "is_deepseek_v4",
+        "dsa": "is_deepseek_dsa",
+        "minimax": "is_minimax_sparse",
+    }
+    for family, name in tests.items():
+        if (test := _optional("configs.model_config", name)) and test(hf_config):
+            return family
+    return "dense"
+
+
+def _resolved(server_args: Any) -> Any:
+    view = _optional("arg_groups.overrides", "resolved_view")
+    return view(server_args) if view else server_args
+
+
+def _model_config(server_args: Any) -> Any:
+    if hasattr(server_args, "get_model_config"):
+        return server_args.get_model_config()
+    return _optional("arg_groups.model_override_base", "model_config_of")(server_args)
+
+
+def _dp(args: Any) -> int:
+    """The attention ranks that share --max-running-requests."""
+    if hasattr(args, "attn_dp_size"):
+        return args.attn_dp_size or 1
+    return args.dp_size if args.enable_dp_attention else 1
+
+
+def _setting(name: str) -> Any:
+    variable = getattr(_optional("environ", "envs"), name, None)
+    return variable.get() if variable is not None else None
+
+
+def _limit(pattern: str, coordinator: str) -> int:
+    """A bound in the coordinator's checks: a literal, or a constant of the kernel's module."""
+    if (found := re.search(pattern, coordinator)) and not found[1].isdigit():
+        kernel = _source("kernels/ops/kvcache/hisparse.py")
+        found = re.search(rf"^{found[1]} = (\d+)", kernel, re.MULTILINE)
+    return int(found[1]) if found else sys.maxsize
+
+
+def _optional(module: str, name: str) -> Any:
+    try:
+        return getattr(importlib.import_module(f"sglang.srt.{module}"), name, None)
+    except ModuleNotFoundError:
+        return None
+
+
+@functools.cache
+def _source(pattern: str) -> str:
+    root = Path(next(iter(importlib.import_module("sglang").__path__)))
+    return "".join(path.read_text(encoding="utf-8") for path in sorted(root.glob(pattern)))
