@@ -1,4 +1,4 @@
-"""Gives a decoding request the logprobs of the token ids that it asked for."""
+"""Corrects the batch that takes requests from staging to decode, above all its logprob ids."""
 
 from __future__ import annotations
 
@@ -8,17 +8,30 @@ from typing import Any
 from sglang_hisparse_rocm.hooks.patch import Patch
 
 
-def ask_for_the_requested_ids(original: Callable[..., Any], self: Any, reqs: list[Any]) -> Any:
-    """Stock asks for every id in the prompt: a wrong answer, and a prompt-sized gather a step."""
+def correct_staged_batch(original: Callable[..., Any], self: Any, reqs: list[Any]) -> Any:
+    # One hook for both faults: SGLang ignores a second hook on a target that it has patched.
     batch = original(self, reqs)
+    _ask_for_the_requested_ids(batch)
+    _mirror_rows_on_host(batch)
+    return batch
+
+
+def _ask_for_the_requested_ids(batch: Any) -> None:
+    """Stock asks for every id in the prompt: a wrong answer, and a prompt-sized gather a step."""
     if batch.return_logprob:
         batch.token_ids_logprobs = [req.logprob.token_ids_logprob for req in batch.reqs]
-    return batch
+
+
+def _mirror_rows_on_host(batch: Any) -> None:
+    """Early releases leave this unset, and then crash on it in the first decode step."""
+    if batch.req_pool_indices_cpu is None:
+        rows = [req.req_pool_idx for req in batch.reqs]
+        batch.req_pool_indices_cpu = batch.seq_lens_cpu.new_tensor(rows)
 
 
 PATCHES = (
     Patch(
         "sglang.srt.managers.scheduler:Scheduler._build_hisparse_decode_batch",
-        ask_for_the_requested_ids,
+        correct_staged_batch,
     ),
 )

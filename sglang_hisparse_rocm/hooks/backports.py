@@ -1,3 +1,0 @@
-from sglang_hisparse_rocm.hooks.patch import Patch
-
-PATCHES: tuple[Patch, ...] = ()
