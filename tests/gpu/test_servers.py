@@ -128,7 +128,7 @@ def test_an_overloaded_server_answers_everyone_and_leaks_nothing(servers, name):
     assert sum(r["finish"] == "abort" for r in outcome["requests"]) >= 10
     assert len(outcome["afterwards"]["tokens"]) == loads.NEW_TOKENS
     metrics = outcome["metrics"]
-    assert_pools_whole(metrics)
+    assert_pools_whole(metrics)  # a leak in the logical pool would have ended the idle server
     assert 0 < metrics["hisparse_rocm_hit_rate"][""] < 1
 
 

@@ -15,13 +15,14 @@ _SLOTS_AT = 5  # after q_nope, q_pe, k_nope, k_pe and kv_cache
 
 def write_to_device_slots(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Stock passes logical slots, so new KV lands in another request's row, or past the pool."""
+    from sglang.srt.mem_cache.hisparse_memory_pool import HiSparseDSATokenToKVPool
     from sglang.srt.model_executor.forward_context import get_token_to_kv_pool
 
-    translate = getattr(get_token_to_kv_pool(), "translate_loc_to_hisparse_device", None)
-    if translate is None:
+    pool = get_token_to_kv_pool()
+    if not isinstance(pool, HiSparseDSATokenToKVPool):
         return original(*args, **kwargs)
     logical = args[_SLOTS_AT]
-    slots = translate(logical).to(logical.dtype)
+    slots = pool.translate_loc_to_hisparse_device(logical).to(logical.dtype)
     return original(*args[:_SLOTS_AT], slots, *args[_SLOTS_AT + 1 :], **kwargs)
 
 

@@ -1,0 +1,90 @@
+"""Prints the slots that AITER's fused KV write is given by SGLang's real call site.
+
+A script, because SGLang decides on import whether it runs on gfx950.
+"""
+
+import importlib
+import json
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+import triton
+
+from sglang_hisparse_rocm.hooks.patch import stock
+from sglang_hisparse_rocm.replay import standins
+
+METHODS = "sglang.srt.models.deepseek_common.attention_forward_methods"
+KERNEL = "fused_qk_rope_cat_and_cache_mla"
+LOGICAL = torch.tensor([70, 0, 200])  # 0 pads a graph's batch
+
+
+class Launched(Exception):
+    pass
+
+
+def kernel(q_nope, q_pe, k_nope, k_pe, kv_cache, slot_mapping, *rest, **options):
+    raise Launched(slot_mapping)
+
+
+def slots_given_to_kernel(module, pool):
+    from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
+
+    attention = mock.MagicMock(current_attention_backend="dsa")
+    attention.attn_mqa.layer_id = 0
+    rows = torch.zeros(len(LOGICAL), 16, 1)
+    backend = SimpleNamespace(token_to_kv_pool=pool)
+    try:
+        with forward_context(ForwardContext(attn_backend=backend)):
+            if hasattr(module, "_fused_rope_cat_and_cache"):
+                module._fused_rope_cat_and_cache(attention, *[rows] * 5, LOGICAL)
+            else:
+                batch = SimpleNamespace(out_cache_loc=LOGICAL)
+                core = module.DeepseekMLAForwardMixin.forward_absorb_core
+                core(attention, *[rows] * 4, batch, *[None] * 4)
+    except Launched as launch:
+        (slots,) = launch.args
+        assert slots.dtype == LOGICAL.dtype
+        return slots.tolist()
+
+
+def build_pools():
+    from scheduler_parts import server_settings
+    from sglang.srt.mem_cache.hisparse_memory_pool import HiSparseDSATokenToKVPool
+    from sglang.srt.mem_cache.memory_pool import DSATokenToKVPool
+
+    shape = {"size": 128, "page_size": 64, "layer_num": 1, "dtype": torch.bfloat16}
+    shape |= {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "kv_cache_dim": 576}
+    shape |= {"index_head_dim": 128, "device": "cpu", "enable_memory_saver": False}
+    with server_settings(page_size=64):
+        hisparse, dense = HiSparseDSATokenToKVPool(**shape), DSATokenToKVPool(**shape)
+    mapping = torch.zeros(321, dtype=torch.int64)
+    mapping[[70, 200]] = torch.tensor([130, 65])
+    hisparse.register_mapping(mapping)
+    return hisparse, dense
+
+
+def main():
+    standins.install("gfx950")
+    driver = mock.Mock()
+    driver.get_current_target().backend = "hip"
+    triton.runtime.driver.set_active(driver)  # early model files ask it on import
+    setattr(importlib.import_module("aiter.ops.triton.fused_kv_cache"), KERNEL, kernel)
+    importlib.import_module("sglang.srt.plugins").load_plugins()
+
+    methods = importlib.import_module(METHODS)
+    module = getattr(methods, "forward_mla_rocm", methods.forward_mla)
+    hisparse, dense = build_pools()
+    installed = getattr(module, KERNEL)
+    answers = {
+        "patched": installed is not kernel,
+        "hisparse": slots_given_to_kernel(module, hisparse),
+        "dense": slots_given_to_kernel(module, dense),
+    }
+    with mock.patch.object(module, KERNEL, stock(installed)):
+        answers["stock"] = slots_given_to_kernel(module, hisparse)
+    print(json.dumps(answers))
+
+
+if __name__ == "__main__":
+    main()
