@@ -1,3 +1,97 @@
-from sglang_hisparse_rocm.hooks.patch import Patch
+"""Refuses a host pool that the node cannot hold, before any of it is pinned."""
 
-PATCHES: tuple[Patch, ...] = ()
+from __future__ import annotations
+
+import importlib
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from sglang_hisparse_rocm.errors import HiSparseError
+from sglang_hisparse_rocm.hooks.patch import Patch
+from sglang_hisparse_rocm.node_memory import RESERVE_BYTES, read_node_memory
+
+# SGLang's own check, whose advice is about the hierarchical cache.
+_STOCK_SHORTAGE = re.compile(r"Not enough host memory.*only have (-?[\d.]+) GB", re.DOTALL)
+
+
+def check_host_pool(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """Each rank pins a pool of its own. If they do not fit together, the kernel kills the server."""
+    allocator = kwargs.get("token_to_kv_pool_allocator") or args[2]
+    ranks, memory = _ranks_on_node(), read_node_memory()
+    # Other ranks may have pinned theirs already, so free memory proves nothing. The ceiling does.
+    if host_pool_bytes(allocator) * ranks > memory.ceiling:
+        free = max(memory.available - RESERVE_BYTES, memory.hugepages_free)
+        raise _too_large(allocator, ranks, free // ranks)
+    try:
+        original(*args, **kwargs)
+    except ValueError as error:
+        if shortage := _STOCK_SHORTAGE.search(str(error)):
+            raise _too_large(allocator, ranks, int(float(shortage[1]) * 1e9)) from None
+        raise
+
+
+def host_pool_bytes(allocator: Any) -> int:
+    """One rank's pool: a row for each logical entry, as wide as the device's rows."""
+    pool = _sparse_pool(allocator)
+    entries = allocator.size_full // allocator.compress_ratio
+    return _sparse_bytes(pool) * entries // (pool.size + pool.page_size)
+
+
+def _too_large(allocator: Any, ranks: int, room: int) -> HiSparseError:
+    needed, room, pool = host_pool_bytes(allocator), max(room, 0), _sparse_pool(allocator)
+    ratio = round(allocator.size_full / allocator.compress_ratio / pool.size)
+    # A lower ratio shrinks the indexer, SGLang spends that on more rows, and each has host copies.
+    on_device = sum(dict(_tensors(allocator.get_kvcache())).values())
+    rest = (on_device - _sparse_bytes(pool)) / needed
+    fitting = [r for r in range(1, ratio) if on_device / (1 / r + rest) <= room]
+    # DeepSeek-V4 counts logical tokens in this flag, the other models device tokens.
+    tokens = allocator.size_full if allocator.compress_ratio > 1 else pool.size
+    cap = tokens * room // needed // allocator.page_size * allocator.page_size - allocator.page_size
+    fixes = [f'"host_to_device_ratio": {fitting[-1]} in --hisparse-config'] if fitting else []
+    fixes += [f"--max-total-tokens {cap}"] if cap > 0 else []
+    return HiSparseError(
+        f"HiSparse's host pool at host_to_device_ratio {ratio} takes {needed / 1e9:.2f} GB on each "
+        f"of this node's {ranks} rank(s), but there is room for {room / 1e9:.2f} GB each. "
+        f"{'' if fitting else 'No lower ratio fits. '}"
+        f"Fix: {', or '.join(fixes) or 'free some host memory'}."
+    )
+
+
+def _sparse_pool(allocator: Any) -> Any:
+    if hasattr(allocator, "get_hisparse_kvcache"):
+        return allocator.get_hisparse_kvcache()
+    return getattr(allocator, "hisparse_kvcache", None) or allocator.get_kvcache()
+
+
+def _sparse_bytes(pool: Any) -> int:
+    layers = getattr(pool, "kv_buffer", None) or [*pool.k_buffer, *pool.v_buffer]
+    return sum(layer.nbytes for layer in layers)
+
+
+def _tensors(holder: Any, depth: int = 5) -> Iterator[tuple[int, int]]:
+    """The address and size of each storage in a KV cache, whichever pools it is made of."""
+    if hasattr(holder, "untyped_storage"):
+        yield holder.untyped_storage().data_ptr(), holder.untyped_storage().nbytes()
+    elif depth:
+        if type(holder).__module__.startswith("sglang."):
+            holder = getattr(holder, "__dict__", None)
+        members = list(holder.values()) if isinstance(holder, dict) else holder
+        for member in members if isinstance(members, list | tuple) else ():
+            yield from _tensors(member, depth - 1)
+
+
+def _ranks_on_node() -> int:
+    distributed = importlib.import_module("torch.distributed")
+    if not distributed.is_initialized() or distributed.get_world_size() == 1:
+        return 1
+    try:
+        from sglang.srt.runtime_context import get_server_args
+    except ImportError:
+        from sglang.srt.server_args import get_global_server_args as get_server_args
+    return max(1, distributed.get_world_size() // get_server_args().nnodes)
+
+
+PATCHES: tuple[Patch, ...] = (
+    Patch("sglang.srt.managers.hisparse_coordinator:HiSparseCoordinator.__init__", check_host_pool),
+)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import importlib
 import re
 import sys
-from pathlib import Path
 from typing import Any
 
+from sglang_hisparse_rocm.installed import sglang_source
 from sglang_hisparse_rocm.launch_facts import Family, Launch, Stock
 
 ROCM_DEFAULT_BACKEND = "tilelang"
@@ -63,11 +62,11 @@ def store_config(server_args: Any, text: str) -> None:
 
 def read_stock(kv_cache_dtype: str) -> Stock:
     """Faults are looked up in SGLang's source text: importing these modules takes seconds."""
-    coordinator = _source("srt/managers/hisparse_coordinator.py")
-    decode = _source("srt/disaggregation/decode.py")
+    coordinator = sglang_source("srt/managers/hisparse_coordinator.py")
+    decode = sglang_source("srt/disaggregation/decode.py")
     staging = re.search(
         r"def make_staged_spec_input.*?HiSparse staging only supports",
-        _source("srt/managers/overlap_utils.py"),
+        sglang_source("srt/managers/overlap_utils.py"),
         re.DOTALL,
     )
     draft_needs_mooncake = "HiSparse device-only PD transfer currently requires" in decode
@@ -82,10 +81,11 @@ def read_stock(kv_cache_dtype: str) -> Stock:
         ),
         v4_needs_mooncake=draft_needs_mooncake or "HiSparse direct PD transfer currently" in decode,
         draft_needs_mooncake=draft_needs_mooncake,
-        mori_registers_host_memory="kv_data_mem_kinds" in _source("srt/disaggregation/mori/*.py"),
-        prefill_role_translates_slots="hisparse" in _source("srt/disaggregation/prefill.py"),
+        mori_registers_host_memory="kv_data_mem_kinds"
+        in sglang_source("srt/disaggregation/mori/*.py"),
+        prefill_role_translates_slots="hisparse" in sglang_source("srt/disaggregation/prefill.py"),
         drops_pooled_index_tail="kpool" not in coordinator
-        and "index_kpool" in _source("srt/configs/model_config.py"),
+        and "index_kpool" in sglang_source("srt/configs/model_config.py"),
     )
 
 
@@ -137,7 +137,7 @@ def _setting(name: str) -> Any:
 def _limit(pattern: str, coordinator: str) -> int:
     """A bound in the coordinator's checks: a literal, or a constant of the kernel's module."""
     if (found := re.search(pattern, coordinator)) and not found[1].isdigit():
-        kernel = _source("kernels/ops/kvcache/hisparse.py")
+        kernel = sglang_source("kernels/ops/kvcache/hisparse.py")
         found = re.search(rf"^{found[1]} = (\d+)", kernel, re.MULTILINE)
     return int(found[1]) if found else sys.maxsize
 
@@ -147,9 +147,3 @@ def _optional(module: str, name: str) -> Any:
         return getattr(importlib.import_module(f"sglang.srt.{module}"), name, None)
     except ModuleNotFoundError:
         return None
-
-
-@functools.cache
-def _source(pattern: str) -> str:
-    root = Path(next(iter(importlib.import_module("sglang").__path__)))
-    return "".join(path.read_text(encoding="utf-8") for path in sorted(root.glob(pattern)))

@@ -1,0 +1,7 @@
+format: 1
+description: DeepSeek-V4 Flash, FP8 experts, on two MI355X nodes
+extends: shared/deepseek-v4-flash
+env:
+  SGLANG_DSV4_FP4_EXPERTS: 0
+flags:
+  model-path: sgl-project/DeepSeek-V4-Flash-FP8

@@ -1,0 +1,3 @@
+format: 1
+description: GLM-5.1 on one MI300X node, TileLang attention
+extends: shared/glm-accuracy-run

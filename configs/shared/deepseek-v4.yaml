@@ -1,0 +1,45 @@
+format: 1
+validated: >-
+  By AMD, without this plugin, on two MI355X nodes: GSM8K 0.945 to 0.950.
+  Those runs used SGLang patches that no release has.
+departures:
+  - The KV layout is packed, not unified. No SGLang release runs HiSparse on the unified one.
+  - KV travels by Mooncake, not MoRI, which cannot deliver it to HiSparse. MoRI still carries the MoE.
+  - Prefill raises MoRI's dispatch limit to one rank's chunk, as SGLang's argument check demands.
+env:
+  SGLANG_USE_AITER: 1
+  SGLANG_HACK_FLASHMLA_BACKEND: triton
+flags:
+  trust-remote-code: true
+  tp-size: 8
+  ep-size: 8
+  attn-dp-size: 8
+  attention-backend: dsv4
+  moe-a2a-backend: mori
+  disaggregation-transfer-backend: mooncake
+  page-size: 256
+  kv-cache-dtype: fp8_e4m3
+  max-running-requests: 192
+  mem-fraction-static: 0.85
+  chunked-prefill-size: 65536
+  swa-full-tokens-ratio: 0.1
+roles:
+  prefill:
+    env:
+      SGLANG_MORI_NUM_MAX_DISPATCH_TOKENS_PER_RANK: 8192
+    flags:
+      disaggregation-mode: prefill
+      enable-hierarchical-cache: true
+      hicache-ratio: 2  # V4 rejects hicache-size
+      hicache-io-backend: kernel
+      hicache-mem-layout: layer_first
+  decode:
+    env:
+      # An ionic NIC registers about 4 GiB of 4 KiB pages. Reserve the hugepages first.
+      SGLANG_HUGEPAGE_SIZE: 2MB
+    flags:
+      disaggregation-mode: decode
+      enable-hisparse: true
+      disable-radix-cache: true
+      disable-overlap-schedule: true  # overlap now and then desynchronises the TP broadcast
+      hisparse-config: {top_k: 1024, device_buffer_size: 2048, host_to_device_ratio: 2}

@@ -1,0 +1,87 @@
+"""`hisparse-rocm launch`."""
+
+from __future__ import annotations
+
+import json
+import os
+from typing import Any
+
+import click
+
+from sglang_hisparse_rocm.errors import HiSparseError
+from sglang_hisparse_rocm.installed import package_dir
+
+
+@click.command(options_metavar="")
+@click.argument("name", metavar="RECIPE [OPTIONS]", required=False)
+@click.argument("more_flags", metavar="[-- SGLANG FLAGS]", nargs=-1, type=click.UNPROCESSED)
+@click.option("--role", help="Which of the recipe's servers to start, such as prefill or decode.")
+@click.option("--model-path", help="Your copy of the model, in place of the recipe's.")
+@click.option("--dry-run", is_flag=True, help="Print the command instead of running it.")
+@click.option("--list", "listing", is_flag=True, help="List the shipped recipes.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, and start nothing.")
+def command(
+    name: str | None,
+    more_flags: tuple[str, ...],
+    role: str | None,
+    model_path: str | None,
+    dry_run: bool,
+    listing: bool,
+    as_json: bool,
+) -> None:
+    """Start SGLang from a recipe.
+
+    RECIPE is a name from --list, or a YAML file. Flags after -- go to SGLang and beat the recipe's.
+    """
+    from sglang_hisparse_rocm.recipes import build_command, load_recipe, shipped_recipes
+
+    if listing:
+        _list([name] if name else shipped_recipes(), as_json)
+        return
+    if name is None or name.startswith("-"):
+        raise click.UsageError("Name a recipe: `hisparse-rocm launch --list` shows them.")
+    recipe = load_recipe(name)
+    model = [] if model_path is None else ["--model-path", model_path]
+    server = build_command(recipe, role, [*model, *more_flags], os.environ)
+    if as_json:
+        click.echo(json.dumps(server._asdict(), indent=2))
+        return
+    if recipe.validated:
+        click.echo(_comment(f"Validated: {recipe.validated}"), err=True)
+    for departure in recipe.departures:
+        click.echo(_comment(f"Departs: {departure}"), err=True)
+    if dry_run:
+        click.echo(os.fsencode(server.for_shell()))  # as bytes: a path need not be UTF-8
+        return
+    if package_dir("sglang") is None:
+        raise HiSparseError(
+            "SGLang is not installed beside the plugin. Run this inside a ROCm SGLang image, "
+            "or add --dry-run to see the command."
+        )
+    click.echo(os.fsencode(server.for_shell()), err=True)
+    os.execve(server.argv[0], server.argv, {**os.environ, **server.env})
+
+
+def _comment(text: str) -> str:
+    """One line that a shell ignores, should it be pasted along with the command."""
+    return "# " + " ".join("".join(c if c.isprintable() else " " for c in text).split())
+
+
+def _list(names: list[str], as_json: bool) -> None:
+    from sglang_hisparse_rocm.recipes import load_recipe
+
+    entries: list[dict[str, Any]] = []
+    for name in names:
+        recipe = load_recipe(name)
+        story = recipe.model_dump(include={"description", "validated", "departures"})
+        entries.append({"name": name, "roles": list(recipe.roles), **story})
+    if as_json:
+        click.echo(json.dumps(entries, indent=2))
+        return
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    table = Table(Column("Recipe", no_wrap=True), "Roles", "Serves", box=None, pad_edge=False)
+    for entry in entries:
+        table.add_row(entry["name"], ", ".join(entry["roles"]), entry["description"])
+    Console(markup=False, emoji=False).print(table)

@@ -1,0 +1,159 @@
+"""Reads one recipe file. Values stay the text that was typed: 0.10 and 010 are not numbers."""
+
+from __future__ import annotations
+
+import codecs
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import yaml
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from sglang_hisparse_rocm.errors import HiSparseError
+from sglang_hisparse_rocm.problems import Problem, Refusal, nearest, shorten
+
+MAX_FILE_BYTES = 64 * 1024
+_MAX_VALUES = 10_000  # aliases can multiply a small file
+_SWITCHES = {"true": True, "yes": True, "false": False, "no": False}
+_CURLY_QUOTED = re.compile("[\u201c\u201d\u2018\u2019](.*)[\u201c\u201d\u2018\u2019]", re.DOTALL)
+
+
+class Plain(str):
+    """A value that was typed without quotes."""
+
+
+def _flag_value(value: Any) -> Any:
+    if isinstance(value, list) and not all(isinstance(item, str) for item in value):
+        raise ValueError("a flag's list holds plain values only")
+    return _SWITCHES.get(value.lower(), value) if isinstance(value, Plain) else value
+
+
+def _flag_names(flags: dict[str, Any]) -> dict[str, Any]:
+    """Accepts --tp-size, tp-size and tp_size."""
+    named: dict[str, Any] = {}
+    for typed, value in flags.items():
+        name = typed.lstrip("-\u2013\u2014").replace("_", "-").lower()
+        if not re.fullmatch(r"[a-z][a-z0-9-]*", name):
+            raise ValueError(f"{shorten(typed)} is not the name of a flag")
+        if name in named:
+            raise ValueError(f"{name} is given twice")
+        named[name] = value
+    return named
+
+
+def _variable_names(env: dict[str, str | None]) -> dict[str, str | None]:
+    for name in env:
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+            raise ValueError(f"{shorten(name)} is not the name of an environment variable")
+    return env
+
+
+Several = Annotated[list[str], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)]
+
+
+class Settings(BaseModel):
+    """What a recipe, or one of its roles, passes to the server. None removes what is inherited."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    env: Annotated[dict[str, str | None], AfterValidator(_variable_names)] = {}
+    flags: Annotated[
+        dict[str, Annotated[Any, AfterValidator(_flag_value)]], AfterValidator(_flag_names)
+    ] = {}
+
+
+class RecipeFile(Settings):
+    format: Literal["1"] = "1"
+    extends: Several = []
+    description: str = ""
+    validated: str = ""
+    departures: Several = []
+    roles: dict[str, Settings] = Field(default_factory=dict)
+
+
+def read_recipe_file(path: Path) -> RecipeFile:
+    try:
+        root = yaml.compose(_read_text(path), Loader=yaml.BaseLoader)
+        if not isinstance(root, yaml.MappingNode):
+            raise HiSparseError("it must be a YAML mapping with keys such as flags and env")
+        fields = _without_empty_sections(_Walk().value_of(root))
+        return RecipeFile.model_validate(fields)
+    except ValidationError as error:
+        problems = [_problem(fault) for fault in error.errors()]
+        raise Refusal(f"{path} is not a valid recipe:", problems) from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else "?"
+        hint = " (indent with spaces, not tabs)" if "\\t" in str(error.problem) else ""
+        cause = f"line {line}: {error.problem}{hint}"
+    except RecursionError:
+        cause = "it is nested too deeply"
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        cause = " ".join(str(error).split())
+    raise HiSparseError(f"{path} is not a valid recipe: {cause}.")
+
+
+def _read_text(path: Path) -> str:
+    with path.open("rb") as file:
+        data = file.read(MAX_FILE_BYTES + 1)
+    if len(data) > MAX_FILE_BYTES:
+        raise HiSparseError("it is larger than 64 KiB")
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return data.decode("utf-16" if wide else "utf-8-sig").replace("\u00a0", " ")
+    except UnicodeDecodeError:
+        raise HiSparseError("it is not UTF-8 text; save it as UTF-8") from None
+
+
+class _Walk:
+    def __init__(self) -> None:
+        self._values = 0
+
+    def value_of(self, node: yaml.Node) -> Any:
+        self._values += 1
+        where = f"line {node.start_mark.line + 1}"
+        if self._values > _MAX_VALUES:
+            raise HiSparseError(f"{where}: aliases expand to more than {_MAX_VALUES:,} values")
+        if isinstance(node, yaml.SequenceNode):
+            return [self.value_of(item) for item in node.value]
+        if isinstance(node, yaml.MappingNode):
+            return self._mapping(node)
+        if "\0" in node.value or re.search("[\ud800-\udfff]", node.value):
+            raise HiSparseError(f"{where}: a command line cannot hold this character")
+        if getattr(node, "style", None):
+            return node.value
+        if quoted := _CURLY_QUOTED.fullmatch(node.value):
+            return quoted[1]
+        return None if node.value.lower() in ("", "~", "null") else Plain(node.value)
+
+    def _mapping(self, node: yaml.MappingNode) -> dict[str, Any]:
+        mapping = {}
+        for key_node, value_node in node.value:
+            key, where = self.value_of(key_node), f"line {key_node.start_mark.line + 1}"
+            if not isinstance(key, str) or key == "<<":
+                raise HiSparseError(f"{where}: a key must be a name; share settings with extends")
+            if key in mapping:
+                raise HiSparseError(f"{where}: {shorten(key)} is given twice; keep one")
+            mapping[str(key)] = self.value_of(value_node)
+        return mapping
+
+
+def _without_empty_sections(fields: dict[str, Any]) -> dict[str, Any]:
+    """`env:` with every line under it commented out is an empty section."""
+    kept = {key: value for key, value in fields.items() if value is not None}
+    for name, role in kept["roles"].items() if isinstance(kept.get("roles"), dict) else ():
+        if isinstance(role, dict | None):
+            kept["roles"][name] = _without_empty_sections(role or {})
+    return kept
+
+
+def _problem(fault: Any) -> Problem:
+    where = ".".join(map(str, fault["loc"]))
+    if fault["type"] == "extra_forbidden":
+        keys = (RecipeFile if len(fault["loc"]) == 1 else Settings).model_fields
+        guess = nearest(fault["loc"][-1], keys)
+        fix = f"did you mean {guess}?" if guess else f"the keys here are {', '.join(keys)}"
+        return Problem(where, "is not a known key", fix)
+    if where == "format":
+        return Problem(where, "this plugin reads format 1", "upgrade it, or write format: 1")
+    return Problem(where, str(fault.get("ctx", {}).get("error") or fault["msg"].lower()))

@@ -1,0 +1,124 @@
+"""The pools that SGLang makes of one rank's KV budget. Tests hold this to SGLang's own sizing."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from sglang_hisparse_rocm.geometry import Geometry
+
+PAGE = 64  # sparse entries in a page: DSA's tokens, or V4's compressed entries
+V4_PAGE_BYTES = 37_440  # 64 packed entries of 584 bytes, padded
+V4_SWA_RATIO = 0.1
+
+# Buffer slots per selected entry, and the share of selections that GLM-5.1 is published to miss.
+_PUBLISHED_MISS_RATES = ((1, 0.30), (2, 0.134), (4, 0.067))
+
+
+@dataclass(frozen=True)
+class Pools:
+    """One rank's pools. Without HiSparse, the GPU holds every token and the host none."""
+
+    model: Geometry
+    row_bytes: float
+    max_total_tokens: int  # as SGLang's flag counts them: V4's logical tokens, else the GPU's
+    ratio: int | None
+    max_running_requests: int | None = None  # V4 sets memory aside for each
+
+    @property
+    def tokens(self) -> int:
+        """The tokens of all running requests together."""
+        return self.max_total_tokens * (1 if self.model.is_v4 else self.ratio or 1)
+
+    @property
+    def device_slots(self) -> int:
+        return self.tokens // (self.model.compress_ratio * (self.ratio or 1))
+
+    @property
+    def host_bytes(self) -> int:
+        if self.ratio is None:
+            return 0
+        pages = math.ceil(self.tokens / self.model.compress_ratio / PAGE)
+        pages += not self.model.is_v4  # the linear pool has a padding page
+        return pages * round(PAGE * self.row_bytes) * self.model.sparse_layers
+
+    def requests(self, context: int, buffer_slots: int = 0) -> int:
+        """How many requests of `context` tokens can decode at once."""
+        entries = math.ceil(context / self.model.compress_ratio / PAGE) * PAGE
+        stored = self.tokens // (entries * self.model.compress_ratio)
+        stored = min(stored, self.max_running_requests or stored)
+        if self.ratio is None:
+            return stored
+        hot = entries if entries < buffer_slots and not self.model.is_v4 else buffer_slots + PAGE
+        return min(stored, self.device_slots // hot)
+
+
+@dataclass(frozen=True)
+class Rank:
+    model: Geometry
+    kv_budget: int
+    context: int
+    kv_cache_dtype: str = "fp8_e4m3"
+
+    @property
+    def row_bytes(self) -> float:
+        if self.model.is_v4:
+            return V4_PAGE_BYTES / PAGE
+        width = self.model.kv_lora_rank + self.model.qk_rope_head_dim
+        return width * (2 if self.kv_cache_dtype == "bfloat16" else 1)
+
+    def pools(self, ratio: int | None, cap: int | None = None) -> Pools:
+        """`ratio` is None without HiSparse; `cap` is --max-total-tokens."""
+        model, page = self.model, PAGE * self.model.compress_ratio
+        running = None
+        if model.is_v4:
+            token, ring = self._v4_token_bytes(ratio or 1), self._v4_ring_bytes
+            running = max(1, int(self.kv_budget / (self.context * token + ring)))
+            tokens = int((self.kv_budget - (running + 3) * ring) / token)  # SGLang pads by 3 rings
+        else:
+            index = model.indexer_layers * self._index_bytes * (ratio or 1)
+            tokens = self.kv_budget // int(model.sparse_layers * self.row_bytes + index)
+        tokens = max(0, tokens if cap is None else min(tokens, cap))
+        return Pools(model, self.row_bytes, tokens // page * page, ratio, running)
+
+    def cap_for_host(self, ratio: int, host_bytes: int) -> int:
+        """The largest --max-total-tokens whose host pool fits in `host_bytes`."""
+        pages = host_bytes // (round(PAGE * self.row_bytes) * self.model.sparse_layers)
+        return max(0, pages * PAGE * 4 if self.model.is_v4 else (pages - 1) // ratio * PAGE)
+
+    @property
+    def _index_bytes(self) -> int:
+        """An FP8 index key, with a 4-byte scale for every 128 values."""
+        return self.model.index_head_dim + self.model.index_head_dim // 128 * 4
+
+    def _v4_token_bytes(self, ratio: int) -> float:
+        """GPU bytes for one token. HiSparse shrinks the first term only."""
+        model, page = self.model, 4 * PAGE
+        compressed = model.sparse_layers * (self.row_bytes / ratio + self._index_bytes) / 4
+        coarse = model.layers_compressed_by(128) * _v4_page_bytes(page // 128) / page
+        # A sliding-window page has 8 compressor states, each 4 float32 vectors of both kinds.
+        states = model.sparse_layers * 8 * 16 * (self._v4_head + model.index_head_dim)
+        window = (model.num_hidden_layers * _v4_page_bytes(page) + states) / page
+        return compressed + coarse + V4_SWA_RATIO * window
+
+    @property
+    def _v4_ring_bytes(self) -> int:
+        """The 128-token compressor keeps a ring of float32 states for each request."""
+        return 128 * 8 * self._v4_head * self.model.layers_compressed_by(128)
+
+    @property
+    def _v4_head(self) -> int:
+        return self.model.head_dim or 512
+
+
+def _v4_page_bytes(entries: int) -> int:
+    return math.ceil(entries * 584 / 576) * 576
+
+
+def estimate_miss_rate(entries: int, top_k: int, buffer_slots: int) -> float:
+    """GLM-5.1's published curve, interpolated in log-log and extended along its last segment."""
+    if entries <= buffer_slots:
+        return 0.0
+    multiple = buffer_slots / top_k
+    (x0, y0), (x1, y1) = _PUBLISHED_MISS_RATES[:2] if multiple < 2 else _PUBLISHED_MISS_RATES[1:]
+    return y0 * (y1 / y0) ** math.log(multiple / x0, x1 / x0)
