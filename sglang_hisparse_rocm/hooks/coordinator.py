@@ -33,6 +33,7 @@ class Coordinator(stock.HiSparseCoordinator):
         self.swap_in_counters = swap_in.prepare(self)
 
     def admit_request_into_staging(self, req: Any) -> None:
+        self.allocate_spec_scratch([release.row_of(req)])
         super().admit_request_into_staging(req)
         self.ledger.is_staging[release.row_of(req)] = True
 
@@ -51,7 +52,7 @@ class Coordinator(stock.HiSparseCoordinator):
     def allocate_spec_scratch(self, req_pool_indices: list[int]) -> None:
         for row in req_pool_indices if self.ledger.scratch_size else ():
             if row not in self.ledger.scratch:
-                # Swap-in trades these slots with the buffer's, so note the pages while they are whole.
+                # Swap-in trades these slots with the buffer's, so note the pages now.
                 pages = self._device_pool.take(self.ledger.scratch_size // self.page_size)
                 self.ledger.scratch[row] = pages
                 slots = upload(slots_of(pages, self.page_size), self.lru_slots.device)

@@ -36,7 +36,7 @@ class Gates(release.BaseAllocator):
         requests: Sequence[Any] | None = None,
         spec_algorithm: Any = None,
     ) -> bool:
-        """Every new token takes a logical and a host slot; only short requests take device slots."""
+        """Every new token takes a logical and a host slot. Only short requests need the device."""
         room = min(self.logical_attn_allocator.available_size(), self._host_room())
         fits = num_tokens <= room and self._buffers_can_grow(num_tokens, requests)
         self._cleared_batch = num_tokens if fits else 0
@@ -45,7 +45,7 @@ class Gates(release.BaseAllocator):
     def max_new_tokens_for_memory(
         self, input_tokens: int, max_new_tokens: int, **limits: Any
     ) -> int | None:
-        """Accept only what an empty server can prefill, even when it is retracted at its last token.
+        """Accept only what an empty server can prefill, even if retracted at its last token.
 
         Anything longer would wait at the head of the queue for ever. None refuses the prompt.
         """

@@ -53,9 +53,10 @@ class Ledger:
         if not len(unplaced) and not self.scratch:
             return 0
         receiving = unplaced[~self.is_staging[unplaced]]
-        prefilling = sum(not self.lengths[row] for row in self.scratch)
         receivers_need = self.buffer_size_for(self.host_sizes[receiving]) + self.scratch_size
-        return int(receivers_need.sum()) + prefilling * self.whole_buffer
+        # A speculating request lacks the part of its buffer that its prefill has not filled.
+        prefilled = self.host_sizes[[row for row in self.scratch if not self.lengths[row]]]
+        return int(receivers_need.sum() + np.maximum(self.whole_buffer - prefilled, 0).sum())
 
     def host_room(self, entries_in_use: int) -> int:
         """Free host slots, less those that the logical slots in use have yet to take."""

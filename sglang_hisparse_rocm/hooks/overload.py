@@ -34,15 +34,18 @@ def check_pools_when_idle(original: Callable[[Any], None], self: Any) -> None:
     """Stock turns its leak check off under HiSparse."""
     allocator = self.token_to_kv_pool_allocator
     ledger = getattr(allocator, "ledger", None)
-    if ledger and not ledger.rows_in_use() and (leaks := allocator.verify_byte_accounting()):
+    if ledger and (leaks := allocator.verify_byte_accounting()) and self.is_fully_idle():
         from sglang.srt.environ import envs
 
-        message = f"HiSparse pool memory leak detected! With no request left, {'; '.join(leaks)}."
-        if envs.SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_IDLE.get():
+        message = f"HiSparse pool memory leak detected! The server is idle, but {'; '.join(leaks)}."
+        if rows := ledger.rows_in_use():  # a session may keep its row, so this is no proof
+            _warn_once(f"{message} {rows} request rows are still held.")
+        elif envs.SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_IDLE.get():
             raise RuntimeError(
                 f"{message} Set SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_IDLE=0 to serve regardless."
             )
-        _warn_once(message)
+        else:
+            _warn_once(message)
     original(self)
 
 

@@ -18,7 +18,7 @@ def set_scratch(spec_swap: Any, row: int, slots: torch.Tensor) -> None:
 
 
 def check_host_pool(host_pool: Any, device: torch.device) -> None:
-    """Fail at start-up if the device cannot reach a layer, and build nothing under graph capture."""
+    """Fail at start-up, before any graph is captured, if the device cannot reach a layer."""
     for layer in host_pool.kv_buffer:
         host_memory.device_address(layer, device)
 
@@ -30,7 +30,7 @@ def use_device_address(
     device_buffer: torch.Tensor,
     **rest: Any,
 ) -> None:
-    """Stock's kernel reads the pool at its host address, which faults without shared virtual memory."""
+    """Stock's kernel reads the pool at its host address, which needs shared virtual memory."""
     if host_cache is not None:
         address = host_memory.device_address(host_cache, device_buffer.device)
         if address != host_cache.data_ptr():

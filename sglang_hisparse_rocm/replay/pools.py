@@ -65,10 +65,12 @@ def build_coordinator(shape: Shape, device: str, use_stock: bool) -> Any:
         for name in _CLASSES if use_stock else ():
             stack.enter_context(mock.patch.object(module, name, stock(getattr(module, name))))
         requests = memory_pool.ReqToTokenPool(shape.max_requests, shape.context, device, False)
-        build_allocator = _v4_allocator if shape.kind == "v4" else _dsa_allocator
+        allocator = (_v4_allocator if shape.kind == "v4" else _dsa_allocator)(shape, device)
+        if device == "cpu":
+            _avoid_triton(allocator)
         return module.HiSparseCoordinator(
             requests,
-            build_allocator(shape, device),
+            allocator,
             shape.top_k,
             shape.buffer,
             device,
@@ -83,6 +85,15 @@ _CLASSES = (
     "HiSparseTokenToKVPoolAllocator",
     "DeepSeekV4HiSparseTokenToKVPoolAllocator",
 )
+
+
+def _avoid_triton(allocator: Any) -> None:
+    """SGLang's allocators have a path in plain torch, far quicker than Triton's interpreter."""
+    if hasattr(allocator, "use_triton_kernels"):
+        allocator.use_triton_kernels = False
+    for name, part in vars(allocator).items():
+        if name.endswith("_attn_allocator"):
+            _avoid_triton(part)
 
 
 def _dsa_allocator(shape: Shape, device: str) -> Any:

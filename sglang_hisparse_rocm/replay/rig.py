@@ -131,14 +131,14 @@ class Rig:
         """What a prefill forward does, for the tokens from `start` on."""
         ratio = self.shape.compress_ratio
         entries = torch.arange(start // ratio, length_of(req) // ratio, device=self.device)
-        self._write(int(req.rid), entries, self._table[row_of(req)][entries * ratio])
+        self.write_entries(int(req.rid), entries, self._table[row_of(req)][entries * ratio])
 
     def finish_staging(self) -> list[Any]:
         self.coordinator.write_staging_stream.synchronize()
         return self.coordinator.move_ready_reqs(IndexedReqList(ListKind.DECODING))
 
     def receive(self, req: Any) -> None:
-        """What a PD decode server does before `admit_request_direct`: the prompt lands on the host."""
+        """As in a PD decode server before `admit_request_direct`, the prompt lands on the host."""
         length, coordinator = len(req.origin_input_ids), self.coordinator
         self.request_pool.alloc([req])
         self._record(req, self.allocator.alloc_logical_only(*self._extension(req, length)))
@@ -191,15 +191,31 @@ class Rig:
         return locs
 
     def forward(self, step: Step, locs: torch.Tensor) -> None:
-        """What the scheduler and a decode forward do with the new slots, up to swap-in."""
-        self.step, ratio = step, self.shape.compress_ratio
+        self.record_token(step, locs)
+        self.write_token(step, locs)
+
+    def record_token(self, step: Step, locs: torch.Tensor) -> None:
+        """What the scheduler does with the new slots."""
         self._table[step.rows, step.lengths - 1] = locs.int()
         for req in step.requests:
             set_length(req, length_of(req) + 1)
+
+    def write_token(self, step: Step, locs: torch.Tensor) -> None:
+        """What a decode forward does before swap-in."""
+        self.step, ratio = step, self.shape.compress_ratio
         self.coordinator.wait_for_pending_backup()
         self.coordinator.num_real_reqs.fill_(len(step.requests))
         # As in the model, a step that completes no entry writes to the padding slot.
-        self._write(step.ids, step.lengths // ratio - 1, locs * (step.lengths % ratio == 0))
+        self.write_entries(step.ids, step.lengths // ratio - 1, locs * (step.lengths % ratio == 0))
+
+    def write_entries(
+        self, ids: torch.Tensor | int, entries: torch.Tensor, locs: torch.Tensor
+    ) -> None:
+        mapping = self.allocator.full_to_hisparse_device_index_mapping
+        slots = mapping[locs.long() // self.shape.compress_ratio]
+        for layer in range(self.shape.layers):
+            rows = self.contents.expected(ids, layer, entries)
+            self.contents.write(self._pool.kv_buffer[layer], slots, rows)
 
     def random_positions(self) -> torch.Tensor:
         """A selection for the latest step: unsorted, with the newest entry, padded with -1."""
@@ -273,10 +289,3 @@ class Rig:
         start = length_of(req)
         self._table[row_of(req), start : start + len(locs)] = locs
         set_length(req, start + len(locs))
-
-    def _write(self, ids: torch.Tensor | int, entries: torch.Tensor, locs: torch.Tensor) -> None:
-        mapping = self.allocator.full_to_hisparse_device_index_mapping
-        slots = mapping[locs.long() // self.shape.compress_ratio]
-        for layer in range(self.shape.layers):
-            rows = self.contents.expected(ids, layer, entries)
-            self.contents.write(self._pool.kv_buffer[layer], slots, rows)

@@ -1,0 +1,161 @@
+"""The allocators' calls, one at a time."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from rigs import decode_and_check, every_kind, leave_free
+
+from sglang_hisparse_rocm.errors import HiSparseError
+
+pytest_plugins = ["rigs"]
+
+
+@settings(max_examples=40)
+@given(
+    page=st.sampled_from([1, 4, 64]),
+    rounds=st.lists(st.lists(st.integers(0, 150), min_size=3, max_size=3), min_size=1, max_size=4),
+)
+def test_the_page_pool_hands_out_what_stock_does(sglang_loaded, page, rounds):
+    from sglang.srt.mem_cache.allocator.paged import PagedTokenToKVPoolAllocator
+
+    from sglang_hisparse_rocm.hooks.page_pool import PagePool
+
+    stock = PagedTokenToKVPoolAllocator(1024, page, torch.uint8, "cpu", None, False)
+    stock.use_triton_kernels = False
+    ours = PagePool("logical", stock)
+    lengths, last = torch.zeros(3, dtype=torch.int64), torch.full((3,), -1)
+    for counts in map(torch.tensor, rounds):
+        ends = lengths + counts
+        arguments = lengths, lengths, ends, ends, last, int(counts.sum())
+        expected, found = stock.alloc_extend(*arguments), ours.alloc_extend(*arguments)
+        assert ours.available_size() == stock.available_size()
+        if expected is None:
+            assert found is None
+            return
+        assert torch.equal(found, expected)
+        last[counts > 0] = expected[counts.cumsum(0)[counts > 0] - 1]
+        lengths = ends
+
+
+@every_kind
+@pytest.mark.parametrize("short_pool", ["logical", "device", "host"])
+def test_a_failed_allocation_changes_nothing(new_rig, kind, short_pool):
+    rig = new_rig(**kind)
+    allocator, page = rig.allocator, rig.coordinator.page_size
+    logical = allocator.logical_attn_allocator
+    if short_pool == "logical":
+        leave_free(getattr(logical, "full_attn_allocator", logical), rig.shape.page_tokens)
+    elif short_pool == "device":
+        leave_free(allocator.hisparse_attn_allocator, page)
+    else:
+        leave_free(rig.coordinator.mem_pool_host, page)
+    assert allocator.available_size() == rig.shape.page_tokens
+    before = rig.free_slots()
+    with pytest.raises(MemoryError):
+        rig.admit(rig.shape.page_tokens + 1)
+    assert rig.free_slots() == before
+    assert not allocator.full_to_hisparse_device_index_mapping[:-1].any()
+    rig.admit(rig.shape.page_tokens)
+
+
+@every_kind
+def test_a_step_that_skips_the_gate_and_does_not_fit_says_so(new_rig, kind):
+    rig = new_rig(**kind)
+    ratio = rig.shape.compress_ratio
+    batch = [rig.admit(65 * ratio - 1)]
+    leave_free(rig.allocator.hisparse_attn_allocator, 0)
+    assert not rig.can_decode(batch)
+    assert not rig.allocator.check_decode_capacity(num_tokens=0, tree_cache=None)
+    before = rig.free_slots()
+    with pytest.raises((MemoryError, RuntimeError), match=r"no room|Ask check_decode_capacity"):
+        rig.allocate_and_remap(rig.next_step(batch))
+    assert rig.free_slots()[1:] == before[1:]
+
+
+def test_only_the_step_that_passed_the_gate_goes_without_device_slots(new_rig):
+    rig = new_rig(page_size=1)
+    batch = [rig.admit(100), rig.admit(100)]
+    leave_free(rig.allocator.hisparse_attn_allocator, 0)
+    assert rig.can_decode(batch)
+    assert rig.allocator.alloc(3) is None
+    assert decode_and_check(rig, batch, steps=1) == 0
+    assert rig.allocator.alloc(2) is None
+
+
+def test_a_prefill_that_takes_the_decode_steps_place_is_not_silent(new_rig):
+    rig = new_rig(page_size=1)
+    batch = [rig.admit(100), rig.admit(100)]
+    leave_free(rig.allocator.hisparse_attn_allocator, 0)
+    assert rig.can_decode(batch)
+    with pytest.raises(RuntimeError, match="prefilled without device slots"):
+        rig.admit(2)
+
+
+def test_temporary_slots_come_back_however_they_were_allocated(new_rig):
+    rig = new_rig(page_size=1)
+    batch = [rig.admit(10), rig.admit(100)]
+    for _ in range(3):
+        step = rig.next_step(batch)
+        locs = torch.cat([rig.allocator.alloc(1), rig.allocator.alloc(1)])
+        rig.coordinator.map_last_loc_to_buffer(
+            step.lengths, locs, step.rows, step.lengths_cpu, step.rows_cpu
+        )
+        rig.forward(step, locs)
+        assert rig.check() == 0
+    assert rig.leaked().device == 13 + 65
+
+
+@every_kind
+def test_freeing_logical_slots_never_frees_a_live_buffer(new_rig, kind):
+    rig = new_rig(**kind)
+    req = rig.admit(64 * rig.shape.compress_ratio)
+    decode_and_check(rig, [req], steps=4)
+    held = rig.leaked().device
+    rig.allocator.free(rig.request_pool.req_to_token[req.kv.req_pool_idx, : req.extend_end].long())
+    assert rig.leaked().device == held
+    for _ in range(2):
+        rig.coordinator.release_request(req)
+        assert not any(rig.leaked())
+
+
+@every_kind
+def test_a_double_free_of_device_slots_is_caught(new_rig, kind):
+    allocator = new_rig(**kind).allocator
+    slots = allocator.hisparse_attn_allocator.alloc(128)
+    allocator.free_hisparse_indices(slots[:64])
+    with pytest.raises(RuntimeError, match="Double free in HiSparse's device pool"):
+        allocator.free_hisparse_indices(slots)
+    assert allocator.verify_byte_accounting() == ["64 device slots are not free"]
+
+
+@every_kind
+def test_a_cache_flush_leaves_a_working_allocator(new_rig, kind):
+    rig = new_rig(**kind)
+    rig.prefill(rig.new_request(300), 300)
+    rig.allocator.clear()
+    assert not any(rig.leaked())
+    assert decode_and_check(rig, [rig.admit(300)], steps=4) == 0
+
+
+def test_a_decode_server_accepts_prompts_that_only_the_host_holds(new_rig):
+    from sglang.srt.runtime_context import get_context
+
+    allocator = new_rig(kind="v4", pool_size=256).allocator
+    limits = dict.fromkeys(["sliding_window_size", "chunk_size"], None)
+    limits |= {"token_capacity": 2048, "prefill_retire_lag": 0, "eviction_interval": 1}
+    assert allocator.max_new_tokens_for_memory(1200, 8, **limits) is None
+    with get_context().override_server_args(disaggregation_mode="decode"):
+        assert allocator.max_new_tokens_for_memory(1200, 8, **limits) == 8
+
+
+@pytest.mark.parametrize(
+    ("shape", "message"),
+    [
+        ({"kind": "v4", "buffer": 100}, "multiple of the page size, 64"),
+        ({"top_k": 1024, "buffer": 1024, "draft_tokens": 2, "pool_size": 2048}, "cannot serve one"),
+    ],
+)
+def test_sizes_that_can_serve_nobody_are_refused_at_start_up(new_rig, shape, message):
+    with pytest.raises(HiSparseError, match=message):
+        new_rig(**shape)

@@ -1,0 +1,178 @@
+"""The decode step: no sync, no work per request, and the right order between streams."""
+
+from unittest import mock
+
+import pytest
+import torch
+from rigs import decode_and_check, every_kind
+from torch.utils._python_dispatch import TorchDispatchMode
+
+pytest_plugins = ["rigs"]
+
+
+READS_THE_DEVICE = {"_local_scalar_dense", "nonzero", "masked_select", "_unique2", "is_nonzero"}
+
+
+class Operators(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names, self.largest_new_tensor = [], 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        self.names.append(func.overloadpacket.__name__)
+        if isinstance(result, torch.Tensor) and not func._schema.is_mutable and not func.is_view:
+            self.largest_new_tensor = max(self.largest_new_tensor, result.numel())
+        return result
+
+
+def operators_of_a_step(rig, size):
+    """A step in which half the requests grow their buffers, and all take a host page."""
+    batch = [rig.admit(63 + i % 2 * 128) for i in range(size)]
+    assert rig.decode(batch)
+    step, host_pool = rig.next_step(batch), rig.coordinator.mem_pool_host
+    with (
+        mock.patch.object(host_pool, "backup_from_device_all_layer") as backup,
+        mock.patch.object(host_pool, "alloc", side_effect=torch.arange),  # a CPU free list
+        Operators() as operators,
+    ):
+        assert rig.can_decode(batch)
+        rig.allocate_and_remap(step)
+    backup.assert_called_once()
+    return operators
+
+
+@pytest.mark.parametrize("page", [1, 64])
+def test_tensor_work_grows_with_neither_the_batch_nor_the_pool(new_rig, page):
+    few, many = (
+        operators_of_a_step(new_rig(page_size=page, pool_size=pool, max_requests=32), size)
+        for size, pool in [(2, 1024), (32, 16384)]
+    )
+    assert few.names == many.names
+    assert not READS_THE_DEVICE & set(many.names)
+    assert many.largest_new_tensor <= 4 * 32 * (page + 2)
+
+
+def test_stock_works_for_each_request(new_rig):
+    few, many = (
+        operators_of_a_step(new_rig(stock=True, pool_size=8192, max_requests=32), size)
+        for size in (2, 32)
+    )
+    assert len(many.names) > len(few.names) + 30
+    assert READS_THE_DEVICE & set(many.names)
+
+
+def test_v4_backs_up_sixty_four_scattered_rows_as_rows(new_rig):
+    rig = new_rig(kind="v4", pool_size=8320, max_requests=64, layers=1)
+    batch = [rig.admit(4 * 66 + 3) for _ in range(64)]
+    assert decode_and_check(rig, batch, steps=6) == 0
+
+
+def test_a_request_that_was_never_admitted_cannot_decode(new_rig):
+    rig = new_rig()
+    req = rig.new_request(100)
+    rig.prefill(req, 100)
+    with pytest.raises(RuntimeError, match="never admitted"):
+        rig.decode([req])
+
+
+@pytest.fixture
+def watched(new_rig, device, cleanup):
+    """A rig whose streams and host pool write down what they are asked to do."""
+    if device != "cpu":
+        pytest.skip("on a GPU, real streams are tested instead")
+    rig, log = new_rig(), mock.Mock()
+    coordinator, host_pool = rig.coordinator, rig.coordinator.mem_pool_host
+    coordinator.decode_backup_stream, coordinator.write_staging_stream = log.backup, log.staging
+    coordinator._backup_done_event = log.backup_done
+    coordinator.set_decode_producer_stream(log.forward)
+    log.copy.side_effect, log.free_host.side_effect = (
+        host_pool.backup_from_device_all_layer,
+        host_pool.free,
+    )
+    host_pool.backup_from_device_all_layer, host_pool.free = log.copy, log.free_host
+    cleanup.enter_context(mock.patch.object(torch.cuda, "current_stream", lambda: log.schedule))
+    return rig, log
+
+
+def calls_during(log, action):
+    log.reset_mock()
+    action()
+    return [name for name, _, _ in log.mock_calls]
+
+
+def test_a_backup_runs_between_the_two_forwards(watched):
+    rig, log = watched
+    batch = [rig.admit(100)]
+    rig.decode(batch)
+    assert calls_during(log, lambda: rig.decode(batch)) == [
+        *["backup.wait_stream"] * 2,
+        *["copy", "backup_done.record", "backup_done.wait"],
+    ]
+    assert log.backup.wait_stream.mock_calls == [mock.call(log.schedule), mock.call(log.forward)]
+    log.backup_done.record.assert_called_once_with(log.backup)
+
+
+@pytest.mark.parametrize("writer", ["backup", "staging"])
+def test_host_pages_are_freed_only_after_their_writer_has_finished(watched, writer):
+    rig, log = watched
+    if writer == "backup":
+        req = rig.admit(100)
+    else:
+        req = rig.new_request(100)
+        rig.prefill(req, 100)
+        rig.coordinator.admit_request_into_staging(req)
+    calls = calls_during(log, lambda: rig.release(req))
+    assert calls == ["schedule.wait_stream", f"{writer}.synchronize", "free_host"]
+
+
+@pytest.mark.gpu
+@every_kind
+def test_a_decode_step_never_syncs(new_rig, kind):
+    rig = new_rig(**kind, pool_size=4096, max_requests=16)
+    ratio = rig.shape.compress_ratio
+    rig.coordinator.set_decode_producer_stream(torch.cuda.current_stream())
+    batch = [rig.admit(entries * ratio + i) for entries in (3, 50, 110, 180) for i in range(4)]
+    assert decode_and_check(rig, batch, steps=5) == 0  # compiles the kernels
+    for _ in range(20 * ratio):
+        step = rig.next_step(batch)
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            assert rig.can_decode(batch)
+            locs = rig.allocate_and_remap(step)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        rig.forward(step, locs)
+    assert decode_and_check(rig, batch, steps=5) == 0
+
+
+@pytest.mark.gpu
+@every_kind
+def test_rows_are_exact_when_the_forward_lags_on_its_own_stream(new_rig, kind):
+    rig, forward = new_rig(**kind, top_k=32), torch.cuda.Stream()
+    rig.coordinator.set_decode_producer_stream(forward)
+    batch = [rig.admit(entries * rig.shape.compress_ratio) for entries in (60, 70, 126)]
+    assert decode_and_check(rig, batch, steps=5) == 0
+    in_flight = []  # the scheduler, too, keeps a step's tensors alive
+    for _ in range(24):
+        step = rig.next_step(batch)
+        locs = rig.allocate_and_remap(step)
+        rig.record_token(step, locs)
+        forward.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(forward):
+            torch.cuda._sleep(10_000_000)  # some milliseconds, so the host runs steps ahead
+            rig.write_token(step, locs)
+        in_flight.append((step, locs))
+    torch.cuda.synchronize()
+    assert sum(rig.check() for _ in range(8)) == 0
+
+
+def test_host_time_is_measured_for_every_kind_and_batch(device, sglang_loaded):
+    from sglang_hisparse_rocm.replay import host_time
+
+    rows = host_time.measure(device, batches=(3, 1), steps=4)
+    kinds = [("dsa", 64), ("dsa", 1), ("v4", 256)]
+    assert [(r.kind, r.page_size, r.batch) for r in rows] == [
+        (*k, b) for k in kinds for b in (1, 3)
+    ]
+    assert all(0 < t.low <= t.median <= t.high for r in rows for t in (r.ours, r.stock))
