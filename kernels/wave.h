@@ -5,9 +5,9 @@
 //   thread_index()            within the workgroup
 //   group_index(), grid()     the workgroup's place in a two-dimensional grid, and the grid's size
 //   barrier()                 the whole workgroup; orders its LDS and global accesses
-//   ballot(), shuffle()       the whole wave must take part
+//   ballot(), shuffle*()      the whole wave must take part
 //   lds<T>()                  the workgroup's one uninitialised T
-//   lds_or(), lds_add()       atomic within the workgroup
+//   lds_or(), _add(), _swap() atomic within the workgroup
 //   count()                   relaxed atomic add across the device
 //   load_once()               a load that should not displace cached data
 //   launch<kernel, ...>()     enqueue; returns 0 or a status for status_text()
@@ -60,6 +60,7 @@ using Bytes16 = uint32_t __attribute__((ext_vector_type(4)));
 
 HS_DEVICE LaneMask ballot(bool vote) { return __ballot(vote); }
 HS_DEVICE uint32_t shuffle(uint32_t value, int lane) { return __shfl(value, lane); }
+HS_DEVICE uint32_t shuffle_up(uint32_t value, int by) { return __shfl_up(value, by); }
 
 template <class T>
 HS_DEVICE T load_once(const T* from) {
@@ -95,6 +96,7 @@ using Bytes16 = uint4;
 
 HS_DEVICE LaneMask ballot(bool vote) { return __ballot_sync(~0u, vote); }
 HS_DEVICE uint32_t shuffle(uint32_t value, int lane) { return __shfl_sync(~0u, value, lane); }
+HS_DEVICE uint32_t shuffle_up(uint32_t value, int by) { return __shfl_up_sync(~0u, value, by); }
 
 template <class T>
 HS_DEVICE T load_once(const T* from) {
@@ -118,6 +120,12 @@ int launch(Grid groups, int threads, void* stream, Params params) {
       return status;
   }
   void* arguments[] = {&params};
+#ifdef HS_PDL_WAIT
+  cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
+  early.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{dim3(groups.x, groups.y), dim3(threads), kBytes, static_cast<cudaStream_t>(stream), &early, 1};
+  return cudaLaunchKernelExC(&config, entry, arguments);
+#endif
   return cudaLaunchKernel(entry, dim3(groups.x, groups.y), dim3(threads), arguments, kBytes,
                           static_cast<cudaStream_t>(stream));
 }
@@ -145,7 +153,13 @@ inline void barrier() { cpu::workgroup().barrier(); }
 inline uint32_t shuffle(uint32_t value, int lane) { return cpu::workgroup().share(value)[lane]; }
 inline int popcount(uint32_t bits) { return __builtin_popcount(bits); }
 inline int popcount(LaneMask bits) { return __builtin_popcountll(bits); }
+inline int leading_zeros(uint32_t bits) { return __builtin_clz(bits); }
 inline void count(int64_t* counter, int amount) { *counter += amount; }
+
+inline uint32_t shuffle_up(uint32_t value, int by) {
+  const int lane = thread_index() % kWaveSize;
+  return shuffle(value, lane >= by ? lane - by : lane);
+}
 
 inline LaneMask ballot(bool vote) {
   const uint32_t* votes = cpu::workgroup().share(vote);
@@ -156,6 +170,7 @@ inline LaneMask ballot(bool vote) {
 
 // Lanes are fibers of one thread, so plain accesses are atomic.
 inline uint32_t lds_or(uint32_t* word, uint32_t bits) { return std::exchange(*word, *word | bits); }
+inline int32_t lds_swap(int32_t* word, int32_t value) { return std::exchange(*word, value); }
 inline uint32_t lds_add(uint32_t* word, uint32_t by) { return std::exchange(*word, *word + by); }
 
 template <class T>
@@ -193,7 +208,9 @@ HS_DEVICE Grid grid() { return {int(gridDim.x), int(gridDim.y)}; }
 HS_DEVICE void barrier() { __syncthreads(); }
 HS_DEVICE int popcount(uint32_t bits) { return __popc(bits); }
 HS_DEVICE int popcount(LaneMask bits) { return __popcll(bits); }
+HS_DEVICE int leading_zeros(uint32_t bits) { return __clz(bits); }
 HS_DEVICE uint32_t lds_or(uint32_t* word, uint32_t bits) { return atomicOr(word, bits); }
+HS_DEVICE int32_t lds_swap(int32_t* word, int32_t value) { return atomicExch(word, value); }
 HS_DEVICE uint32_t lds_add(uint32_t* word, uint32_t by) { return atomicAdd(word, by); }
 
 HS_DEVICE void count(int64_t* counter, int amount) {

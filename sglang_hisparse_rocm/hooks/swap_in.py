@@ -1,13 +1,150 @@
+"""Serves SGLang's swap-in calls with the plugin's kernels.
+
+Stock copies all of a request's misses in one workgroup, evicts by LRU, and leaves stale output for
+a position that is out of range.
+"""
+
+from __future__ import annotations
+
+import inspect
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from sglang_hisparse_rocm.hooks.patch import Patch
+from sglang_hisparse_rocm.ops import jit, swap_in
+from sglang_hisparse_rocm.ops.host_memory import device_address
+from sglang_hisparse_rocm.ops.rows import V4_PACKED, RowLayout
+from sglang_hisparse_rocm.ops.swap_in import Buffers, Plan, Selection
+
+
+@dataclass
+class _Scratch:
+    """What a coordinator's layers need beside SGLang's own tables."""
+
+    plan: Plan  # layers run one after another, so they share it
+    counters: torch.Tensor  # [layers, len(swap_in.COUNTERS)]
+
+
+# SGLang's calls name neither the coordinator nor the layer, but `lru_slots` is a view that has both.
+_scratch: weakref.WeakKeyDictionary[torch.UntypedStorage, _Scratch] = weakref.WeakKeyDictionary()
 
 
 def prepare(coordinator: Any) -> torch.Tensor:
-    layers = coordinator.lru_slots.shape[0]
-    return torch.zeros(layers, 3, dtype=torch.int64, device=coordinator.device)
+    """Compile and allocate ahead of graph capture. Returns the coordinator's device counters."""
+    usage = coordinator.lru_slots[0]
+    if not getattr(coordinator, "is_m3_hisparse", False):
+        target, context = jit.target_of(usage.device), coordinator.req_to_host_pool.shape[1]
+        packed = coordinator.item_size_bytes == V4_PACKED.row_bytes
+        swap_in.build_resolve(target, coordinator.top_k, coordinator.device_buffer_size, context)
+        swap_in.build_fetch(target, RowLayout(coordinator.item_size_bytes, packed))
+        device_address(coordinator.mem_pool_host.kv_buffer[0], usage.device)
+    return counters_of(coordinator.lru_slots, coordinator.top_k)
 
 
-PATCHES: tuple[Patch, ...] = ()
+def counters_of(lru_slots: torch.Tensor, top_k: int) -> torch.Tensor:
+    """The counters, by layer, of the calls that are given a layer of `lru_slots`."""
+    return _scratch_for(lru_slots[0], lru_slots.shape[1], top_k).counters
+
+
+def _scratch_for(usage: torch.Tensor, batch: int, top_k: int) -> _Scratch:
+    storage = usage.untyped_storage()
+    scratch = _scratch.get(storage)
+    if scratch is None or len(scratch.plan.counts) < batch or scratch.plan.host_rows.shape[1] < top_k:
+        jit.refuse_under_capture(usage.device.type, "allocate its plan")
+        layers = storage.nbytes() // usage.nbytes
+        with torch.inference_mode(False):
+            scratch = _scratch[storage] = _Scratch(
+                Plan.empty(max(batch, len(usage)), top_k, usage.device),
+                usage.new_zeros(layers, len(swap_in.COUNTERS), dtype=torch.int64),
+            )
+    return scratch
+
+
+def _swap_in_for(packed: bool) -> Callable[..., None]:
+    def load_cache_to_device_buffer(
+        original: Callable[..., None],
+        top_k_tokens: torch.Tensor,
+        device_buffer_tokens: torch.Tensor,
+        host_cache_locs: torch.Tensor,
+        device_buffer_locs: torch.Tensor,
+        host_cache: torch.Tensor,
+        device_buffer: torch.Tensor,
+        top_k_device_locs: torch.Tensor,
+        req_pool_indices: torch.Tensor,
+        seq_lens: torch.Tensor,
+        lru_slots: torch.Tensor,
+        item_size_bytes: int,
+        num_top_k: int,
+        hot_buffer_size: int,
+        page_size: int = 1,
+        block_size: int = 256,
+        num_real_reqs: torch.Tensor | None = None,
+        miss_src: torch.Tensor | None = None,
+        miss_dst: torch.Tensor | None = None,
+        miss_count: torch.Tensor | None = None,
+        skip_io: bool = False,
+        device_locs: torch.Tensor | None = None,
+        host_binding: torch.Tensor | None = None,
+    ) -> None:
+        if device_locs is not None or host_binding is not None:
+            # HiCache as the backing store. It has tables of its own, which stay on stock's LRU.
+            passed = locals()
+            return original(**{name: passed[name] for name in _names(original)})
+
+        batch = len(top_k_tokens)
+        scratch = _scratch_for(lru_slots, batch, num_top_k)
+        plan = scratch.plan
+        if miss_src is not None and miss_dst is not None and miss_count is not None:
+            plan = Plan(miss_src, miss_dst, miss_count)
+        swap_in.resolve(
+            Selection(num_top_k, top_k_tokens, req_pool_indices, seq_lens, num_real_reqs),
+            Buffers(hot_buffer_size, device_buffer_tokens, device_buffer_locs, lru_slots, host_cache_locs),
+            top_k_device_locs,
+            plan,
+            scratch.counters[lru_slots.storage_offset() // lru_slots.numel()],
+        )
+        if not skip_io:
+            swap_in.fetch(plan.first(batch), host_cache, device_buffer, _layout(item_size_bytes, packed))
+
+    return load_cache_to_device_buffer
+
+
+def replay_plan(
+    original: Callable[..., None],
+    *,
+    miss_src: torch.Tensor,
+    miss_dst: torch.Tensor,
+    miss_count: torch.Tensor,
+    num_real_reqs: torch.Tensor,
+    host_cache: torch.Tensor,
+    device_buffer: torch.Tensor,
+    item_size_bytes: int,
+    num_blocks: int = 4,
+    block_size: int = 1024,
+    is_dsv4_layout: bool = False,
+    skip_io: bool = False,
+) -> None:
+    """Fetch an anchor layer's misses for a layer that shares its index, beside the compute."""
+    if not skip_io:
+        plan, layout = Plan(miss_src, miss_dst, miss_count), _layout(item_size_bytes, is_dsv4_layout)
+        swap_in.fetch(plan, host_cache, device_buffer, layout, num_real_reqs, beside_compute=True)
+
+
+def _layout(row_bytes: int, packed: bool) -> RowLayout:
+    return V4_PACKED if packed else RowLayout(row_bytes)
+
+
+def _names(function: Callable[..., None]) -> list[str]:
+    return list(inspect.signature(function).parameters)
+
+
+KERNELS = "sglang.kernels.ops.kvcache.hisparse"
+PATCHES = (
+    Patch(f"{KERNELS}:load_cache_to_device_buffer_mla", _swap_in_for(packed=False)),
+    Patch(f"{KERNELS}:load_cache_to_device_buffer_dsv4_mla", _swap_in_for(packed=True)),
+    Patch(f"{KERNELS}:copy_cache_planned_mla", replay_plan, optional=True),
+)

@@ -109,8 +109,9 @@ def load(source: str, target: Target, **defines: int) -> Library:
         return Library(_build(source, target, defines))
     except (RuntimeError, OSError) as error:
         raise HiSparseError(
-            f"Building {source} for {target.platform} {target.arch} failed. Check that the compiler "
-            f"works and that TVM_FFI_CACHE_DIR (default ~/.cache/tvm-ffi) is writable.\n{error}"
+            f"Building {source} for {target.platform} {target.arch} failed. Check that the "
+            f"compiler works and that TVM_FFI_CACHE_DIR (default ~/.cache/tvm-ffi) is writable."
+            f"\n{error}"
         ) from error
 
 
@@ -138,6 +139,8 @@ def _build(source: str, target: Target, defines: dict[str, int]) -> str:
 
 def _build_variables(target: Target) -> dict[str, str]:
     variables = {"TVM_FFI_ROCM_ARCH_LIST": target.arch, "TVM_FFI_CUDA_ARCH_LIST": target.arch}
+    if target.platform == "cuda":  # tvm-ffi would not follow a link to nvcc
+        variables["CUDA_HOME"] = str(find_compiler("cuda").parent.parent)
     if shutil.which("ninja") is None:  # in a virtual environment that was not activated
         import ninja
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -10,6 +11,7 @@ import numpy.typing as npt
 from sglang_hisparse_rocm.errors import HiSparseError
 
 _PAGE_ROWS, _PAGE_BYTES, _VALUE_BYTES, _SCALE_BYTES = 64, 37440, 576, 8
+_Rows = Any  # a NumPy array or a tensor
 
 
 @dataclass(frozen=True)
@@ -30,15 +32,21 @@ class RowLayout:
     def pool_bytes(self, rows: int) -> int:
         return -(-rows // _PAGE_ROWS) * _PAGE_BYTES if self.packed else rows * self.row_bytes
 
+    def extents(self, rows: _Rows) -> list[tuple[_Rows, int]]:
+        """The (offset, length) in bytes of each part of the rows, given as int64."""
+        if not self.packed:
+            return [(rows * self.row_bytes, self.row_bytes)]
+        page, entry = rows // _PAGE_ROWS * _PAGE_BYTES, rows % _PAGE_ROWS
+        scales = page + _PAGE_ROWS * _VALUE_BYTES
+        return [
+            (page + entry * _VALUE_BYTES, _VALUE_BYTES),
+            (scales + entry * _SCALE_BYTES, _SCALE_BYTES),
+        ]
+
     def byte_offsets(self, rows: npt.NDArray[np.integer]) -> npt.NDArray[np.int64]:
         """The offset of every byte of the rows, in a new last dimension."""
-        column = rows.astype(np.int64)[..., None]
-        if not self.packed:
-            return column * self.row_bytes + np.arange(self.row_bytes)
-        page, entry = column // _PAGE_ROWS * _PAGE_BYTES, column % _PAGE_ROWS
-        value = page + entry * _VALUE_BYTES + np.arange(_VALUE_BYTES)
-        scale = page + _PAGE_ROWS * _VALUE_BYTES + entry * _SCALE_BYTES + np.arange(_SCALE_BYTES)
-        return np.concatenate([value, scale], axis=-1)
+        parts = self.extents(rows.astype(np.int64)[..., None])
+        return np.concatenate([start + np.arange(length) for start, length in parts], axis=-1)
 
 
 V4_PACKED = RowLayout(_VALUE_BYTES + _SCALE_BYTES, packed=True)

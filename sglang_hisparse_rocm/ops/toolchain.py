@@ -29,7 +29,7 @@ def find_compiler(platform: str) -> Path:
     home = next(filter(None, map(os.environ.get, variables)), None)
     compiler = Path(home or usual_home, "bin", name)
     if home is None and (on_path := shutil.which(name)):
-        compiler = Path(on_path)
+        compiler = Path(on_path).resolve()
     if not os.access(compiler, os.X_OK):
         raise HiSparseError(
             f"The kernels are compiled on first use, but {compiler} was not found. "

@@ -43,6 +43,7 @@ def install(arch: str = "gfx942") -> None:
         return
     _installed = True
     os.environ.setdefault("TRITON_INTERPRET", "1")
+    os.environ.setdefault("TVM_FFI_DISABLE_TORCH_C_DLPACK", "1")  # it would compile for the card
     # PyPI's torchvision registers operators that a CPU build of torch does not have.
     sys.modules.setdefault("torchvision._meta_registrations", ModuleType("unused"))
     importlib.import_module("torch._dynamo")  # it probes the hardware, and must see the truth

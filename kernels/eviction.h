@@ -1,0 +1,66 @@
+// The eviction policy: a slot is worth its recent uses, counted on two time scales.
+//
+// Attention returns to a row in bursts, and to some rows for a long time. LRU sees only the last
+// use. Here a slot keeps a count that fades by 1/4 a step and one that fades by 1/32, and the idle
+// slots with the lowest sum make way.
+#pragma once
+
+#include "scan.h"
+
+namespace hisparse {
+
+constexpr int kWorthLevels = 64;
+
+// Five bits of the burst count under eleven of the steady one.
+struct Usage {
+  static constexpr uint32_t kOneUse = 7 | 63 << 5;  // with the fading, neither count overflows
+  static constexpr uint32_t kBurstWeight = 36;      // a fresh use is worth four steady ones
+
+  uint32_t bits;
+
+  // Stored XOR the slot's index: SGLang resets the table to 0, 1, 2, ..., which then means "unused".
+  static HS_DEVICE Usage decode(uint32_t stored, int slot) { return {stored ^ slot}; }
+  HS_DEVICE uint16_t encode(int slot) const { return bits ^ slot; }
+
+  HS_DEVICE uint32_t burst() const { return bits & 31; }
+  HS_DEVICE uint32_t steady() const { return bits >> 5; }
+
+  // The steady count stops at 1, so that a slot that was never used goes before any that was.
+  HS_DEVICE Usage after_step(bool used) const {
+    return {bits - (burst() + 3) / 4 - (steady() + 30) / 32 * 32 + (used ? kOneUse : 0)};
+  }
+
+  // On a logarithmic scale with four levels an octave, below kWorthLevels for any stored bits.
+  HS_DEVICE int worth() const {
+    const uint32_t sum = steady() + kBurstWeight * burst();
+    const int octave = 29 - leading_zeros(sum | 4);
+    return octave * 4 + (sum >> octave);
+  }
+};
+
+// Idle slots worth more than `level` stay, and so do the first `ties_kept` that are worth `level`.
+struct Cutoff {
+  int level, ties_kept;
+};
+
+// Every wave finds this for itself, which saves a barrier. Level 0 takes what remains, so
+// `idle_slots[0]` need not be counted.
+HS_DEVICE Cutoff find_cutoff(const uint32_t (&idle_slots)[kWorthLevels], uint32_t keep) {
+  constexpr int kLevelsPerLane = kWorthLevels / kWaveSize;
+  const int top = kWorthLevels - 1 - lane_index() * kLevelsPerLane;  // lanes go down the levels
+  uint32_t counts[kLevelsPerLane], sum = 0;
+  HS_UNROLL
+  for (int i = 0; i < kLevelsPerLane; ++i) sum += counts[i] = idle_slots[top - i];
+
+  uint32_t above = wave_running_sum(sum) - sum, found = 0;
+  const int lane = popcount(ballot(above <= keep)) - 1;
+  HS_UNROLL
+  for (int i = 0; i < kLevelsPerLane; ++i) {
+    if (above <= keep) found = pack(top - i, keep - above);
+    above += counts[i];
+  }
+  found = shuffle(found, lane);
+  return {low_of(found), high_of(found)};
+}
+
+}  // namespace hisparse
