@@ -64,6 +64,7 @@ def test_the_log_says_what_the_tables_take(sglang_loaded, device, caplog, kind):
     shape = {"kind": kind, "max_requests": 255, "context": 32768, "buffer": 256}
     with caplog.at_level(logging.INFO, request_rows.__name__), Rig(device, **shape) as rig:
         tables = rig.coordinator
+        tables.set_decode_producer_stream(None)
     (line,) = [message for message in caplog.messages if "request tables" in message]
 
     largest = (

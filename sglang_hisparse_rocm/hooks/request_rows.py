@@ -41,9 +41,12 @@ def limit_to_what_fits(original: Callable[..., int], self: Any, token_capacity: 
     return min(rows, rows_for(token_capacity, _buffer_slots(self)))
 
 
-def log_table_size(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
-    """Stock never mentions this memory, which is taken after the KV pool has been sized."""
-    original(self, *args, **kwargs)
+def log_table_size(original: Callable[..., None], self: Any, stream: Any) -> None:
+    """Stock never mentions this memory, which is taken after the KV pool has been sized.
+
+    The target is the scheduler's one call to its finished coordinator at start-up.
+    """
+    original(self, stream)
     rows = self.req_to_token_pool.req_to_token.shape[0]
     mebibytes = table_bytes(self) / 2**20
     logger.info(
@@ -95,5 +98,8 @@ PATCHES = (
         limit_to_what_fits,
         optional=True,
     ),
-    Patch("sglang.srt.managers.hisparse_coordinator:HiSparseCoordinator.__init__", log_table_size),
+    Patch(
+        "sglang.srt.managers.hisparse_coordinator:HiSparseCoordinator.set_decode_producer_stream",
+        log_table_size,
+    ),
 )

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -11,7 +12,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-READY = "The server is fired up"
+# In either order: without a warm-up request, SGLang says the first before its port is open.
+READY = ("The server is fired up", "Uvicorn running on")
 CRASHED = "hit an exception"
 TAIL_CHARS = 2500
 
@@ -34,7 +36,11 @@ class Server:
 
     @property
     def tail(self):
-        return self.log[-TAIL_CHARS:]
+        """The log's last lines, or those that lead up to the first error of a crash."""
+        cause = re.search(
+            rf"{CRASHED}.*?\n[\w.]*(Error|Exception)\b.{{0,400}}", self.log, re.DOTALL
+        )
+        return self.log[: cause.end() if cause else None][-TAIL_CHARS:]
 
 
 def run_side_by_side(servers, deadline_s, scratch, results_dir):
@@ -91,7 +97,7 @@ class _Process:
             server.failure = "hit the deadline"
         elif self.load is not None and elapsed - server.ready_s > server.load_limit_s:
             server.failure = f"did not finish its load in {server.load_limit_s:.0f} s"
-        elif self.load is None and READY in log:
+        elif self.load is None and all(line in log for line in READY):
             server.ready_s = round(elapsed, 1)
             self.load = loads.submit(server.load, self.url, server.results)
         return server.failure is not None

@@ -68,10 +68,11 @@ EAGLE = BF16 | {
     "--speculative-num-draft-tokens": 3,
 }
 # Fewer than four hot buffers fit, and the server picks its own limit on running requests.
+# It admits with little regard for the tokens to come, so that it has to retract.
 CRAMPED = (
     _kv("bfloat16", "flashmla_sparse")
     | _hisparse(host_to_device_ratio=4)
-    | {"--max-total-tokens": SMALL_POOL_TOKENS}
+    | {"--max-total-tokens": SMALL_POOL_TOKENS, "--schedule-conservativeness": 0.05}
 )
 PLUGIN, STOCK = {"HISPARSE_ROCM": "on"}, {"HISPARSE_ROCM": "off"}
 # Stock HiSparse answers a request for token ids with a logprob for every token of the prompt.

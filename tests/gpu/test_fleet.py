@@ -15,6 +15,7 @@ child = subprocess.Popen(["sleep", "600"])
 print(child.pid, *sys.argv[1:], flush=True)
 time.sleep(600)
 """
+UP = " ".join(READY)
 
 
 def scripted(name, message, load=None, **options):
@@ -27,12 +28,12 @@ def test_each_outcome_is_recorded_and_every_process_ends(tmp_path, capsys):
         while stuck.done_s is None:
             time.sleep(0.01)
 
-    stuck = scripted("stuck", READY, wait_until_killed, load_limit_s=0.2)
+    stuck = scripted("stuck", UP, wait_until_killed, load_limit_s=0.2)
     servers = [
-        scripted("good", READY, lambda url, results: results.update(url=url)),
-        scripted("crash", f"Scheduler {CRASHED}: the cause"),
-        scripted("bad-load", READY, lambda url, results: 1 / 0),
-        scripted("silent", "loading"),
+        scripted("good", UP, lambda url, results: results.update(url=url)),
+        scripted("crash", f"Scheduler {CRASHED}:\nValueError: the cause" + "\nnoise" * 600),
+        scripted("bad-load", UP, lambda url, results: 1 / 0),
+        scripted("silent", READY[0]),
         stuck,
     ]
     run_side_by_side(servers, deadline_s=4, scratch=tmp_path, results_dir=tmp_path / "out")

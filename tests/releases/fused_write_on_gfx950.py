@@ -77,7 +77,7 @@ def main():
     hisparse, dense = build_pools()
     installed = getattr(module, KERNEL)
     answers = {
-        "patched": installed is not kernel,
+        "patched": installed is not stock(installed),
         "hisparse": slots_given_to_kernel(module, hisparse),
         "dense": slots_given_to_kernel(module, dense),
     }
