@@ -130,6 +130,17 @@ def test_a_double_free_of_device_slots_is_caught(new_rig, kind):
 
 
 @every_kind
+def test_a_double_free_of_host_slots_is_caught(new_rig, kind):
+    host_pool = new_rig(**kind).coordinator.mem_pool_host
+    slots = host_pool.alloc(128)
+    host_pool.free(slots)
+    for wrong in (slots, torch.tensor([-1])):
+        with pytest.raises(RuntimeError, match="Double free in HiSparse's host pool"):
+            host_pool.free(wrong)
+    assert host_pool.available_size() == host_pool.size
+
+
+@every_kind
 def test_a_cache_flush_leaves_a_working_allocator(new_rig, kind):
     rig = new_rig(**kind)
     rig.prefill(rig.new_request(300), 300)

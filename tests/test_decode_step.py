@@ -1,5 +1,6 @@
 """The decode step: no sync, no work per request, and the right order between streams."""
 
+import tracemalloc
 from unittest import mock
 
 import pytest
@@ -16,56 +17,57 @@ READS_THE_DEVICE = {"_local_scalar_dense", "nonzero", "masked_select", "_unique2
 class Operators(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.names, self.largest_new_tensor = [], 0
+        self.names = []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
         self.names.append(func.overloadpacket.__name__)
-        if isinstance(result, torch.Tensor) and not func._schema.is_mutable and not func.is_view:
-            self.largest_new_tensor = max(self.largest_new_tensor, result.numel())
-        return result
+        return func(*args, **(kwargs or {}))
 
 
 def operators_of_a_step(rig, size):
-    """A step in which half the requests grow their buffers, and all take a host page."""
+    """Half the requests grow their buffers, and all take a host page and are backed up."""
     batch = [rig.admit(63 + i % 2 * 128) for i in range(size)]
     assert rig.decode(batch)
-    step, host_pool = rig.next_step(batch), rig.coordinator.mem_pool_host
-    with (
-        mock.patch.object(host_pool, "backup_from_device_all_layer") as backup,
-        mock.patch.object(host_pool, "alloc", side_effect=torch.arange),  # a CPU free list
-        Operators() as operators,
-    ):
+    step = rig.next_step(batch)
+    with Operators() as operators:
         assert rig.can_decode(batch)
         rig.allocate_and_remap(step)
-    backup.assert_called_once()
-    return operators
+    return operators.names
 
 
 @pytest.mark.parametrize("page", [1, 64])
-def test_tensor_work_grows_with_neither_the_batch_nor_the_pool(new_rig, page):
-    few, many = (
-        operators_of_a_step(new_rig(page_size=page, pool_size=pool, max_requests=32), size)
-        for size, pool in [(2, 1024), (32, 16384)]
-    )
-    assert few.names == many.names
-    assert not READS_THE_DEVICE & set(many.names)
-    assert many.largest_new_tensor <= 4 * 32 * (page + 2)
+def test_a_step_has_no_tensor_work_per_request_and_reads_nothing_back(new_rig, page):
+    def few_and_many(stock):
+        shape = {"page_size": page, "pool_size": 8192, "max_requests": 32, "stock": stock}
+        return [operators_of_a_step(new_rig(**shape), size) for size in (2, 32)]
+
+    few, many = few_and_many(stock=True)
+    assert len(many) > len(few) + 30
+    assert READS_THE_DEVICE & set(many)
+    few, many = few_and_many(stock=False)
+    assert few == many
+    assert not READS_THE_DEVICE & set(many)
 
 
-def test_stock_works_for_each_request(new_rig):
-    few, many = (
-        operators_of_a_step(new_rig(stock=True, pool_size=8192, max_requests=32), size)
-        for size in (2, 32)
-    )
-    assert len(many.names) > len(few.names) + 30
-    assert READS_THE_DEVICE & set(many.names)
+def test_a_steps_memory_does_not_grow_with_the_pool(new_rig):
+    rig = new_rig(page_size=1, pool_size=1 << 16, layers=1)
+    batch = [rig.admit(10), rig.admit(100)]
+    assert rig.decode(batch)
+    tracemalloc.start()
+    try:
+        assert rig.decode(batch)
+        assert tracemalloc.get_traced_memory()[1] < 1 << 15
+    finally:
+        tracemalloc.stop()
 
 
-def test_v4_backs_up_sixty_four_scattered_rows_as_rows(new_rig):
-    rig = new_rig(kind="v4", pool_size=8320, max_requests=64, layers=1)
-    batch = [rig.admit(4 * 66 + 3) for _ in range(64)]
-    assert decode_and_check(rig, batch, steps=6) == 0
+@pytest.mark.parametrize("page", [1, 64])
+def test_a_batch_too_large_for_one_launch(new_rig, page):
+    rig = new_rig(page_size=page, pool_size=300 * 128, max_requests=300, layers=1, context=128)
+    batch = [rig.admit(62 + i % 5) for i in range(270)]
+    for _ in range(3):
+        assert rig.decode(batch)
+    assert decode_and_check(rig, batch[250:], steps=1) == 0
 
 
 def test_a_request_that_was_never_admitted_cannot_decode(new_rig):
@@ -86,11 +88,8 @@ def watched(new_rig, device, cleanup):
     coordinator.decode_backup_stream, coordinator.write_staging_stream = log.backup, log.staging
     coordinator._backup_done_event = log.backup_done
     coordinator.set_decode_producer_stream(log.forward)
-    log.copy.side_effect, log.free_host.side_effect = (
-        host_pool.backup_from_device_all_layer,
-        host_pool.free,
-    )
-    host_pool.backup_from_device_all_layer, host_pool.free = log.copy, log.free_host
+    log.free_host.side_effect = host_pool.free
+    coordinator._step.back_up, host_pool.free = log.copy, log.free_host
     cleanup.enter_context(mock.patch.object(torch.cuda, "current_stream", lambda: log.schedule))
     return rig, log
 
@@ -110,6 +109,7 @@ def test_a_backup_runs_between_the_two_forwards(watched):
         *["copy", "backup_done.record", "backup_done.wait"],
     ]
     assert log.backup.wait_stream.mock_calls == [mock.call(log.schedule), mock.call(log.forward)]
+    assert log.copy.call_args.args[0] is log.backup
     log.backup_done.record.assert_called_once_with(log.backup)
 
 

@@ -94,7 +94,7 @@ def test_the_speculative_kernel_is_given_the_hosts_device_address(new_rig, monke
     assert given == rig.coordinator.mem_pool_host.kv_buffer[1].data_ptr() + (1 << 40)
 
 
-def test_speculation_is_refused_where_the_device_cannot_reach_the_host(new_rig, monkeypatch):
+def test_start_up_fails_where_the_device_cannot_reach_a_host_layer(new_rig, monkeypatch):
     from sglang_hisparse_rocm.ops import host_memory
 
     unreachable = mock.Mock(side_effect=[1, HiSparseError("cannot reach")])
@@ -130,6 +130,7 @@ def test_minimax_m3_keeps_the_state_that_stocks_block_kernel_reads(new_rig, devi
     monkeypatch.setattr(mha, "can_use_hicache_jit_kernel", lambda **_: False)
     rig = new_rig(row_bytes=256)
     coordinator, req = rig.coordinator, rig.admit(62)
+    coordinator.mem_pool_device.v_buffer[0].fill_(7)
     assert coordinator.is_m3_hisparse
     for _ in range(6):
         assert rig.decode([req])
@@ -137,6 +138,7 @@ def test_minimax_m3_keeps_the_state_that_stocks_block_kernel_reads(new_rig, devi
     row, expected = req.kv.req_pool_idx, rig.contents.expected(int(req.rid), 1, torch.arange(68))
     on_host = coordinator.mem_pool_host.k_buffer[1], coordinator.req_to_host_pool[row, :67]
     assert torch.equal(rig.contents.read(*on_host), expected[:67])
+    assert (coordinator.mem_pool_host.v_buffer[0][on_host[1][62:]] == 7).all()
     slots = coordinator.req_device_buffer_token_locs[1, row, :65]
     in_buffer = rig.contents.read(coordinator.mem_pool_device.k_buffer[1], slots)
     assert torch.equal(in_buffer, expected[[*range(64), 67]])

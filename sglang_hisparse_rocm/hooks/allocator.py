@@ -9,15 +9,9 @@ import numpy as np
 import torch
 
 from sglang_hisparse_rocm.hooks import release
+from sglang_hisparse_rocm.hooks.free_list import MAPPED, pages_of, refuse_double_free, slots_of
 from sglang_hisparse_rocm.hooks.gates import Gates
-from sglang_hisparse_rocm.hooks.page_pool import (
-    MAPPED,
-    PagePool,
-    new_tokens,
-    pages_of,
-    refuse_double_free,
-    slots_of,
-)
+from sglang_hisparse_rocm.hooks.page_pool import PagePool, new_tokens
 from sglang_hisparse_rocm.hooks.patch import Patch
 from sglang_hisparse_rocm.ops.upload import Indices, upload, upload_together
 
@@ -51,7 +45,7 @@ class PageMapping(Gates):
             prefix_lens, prefix_lens_cpu, seq_lens, seq_lens_cpu, last_loc, extend_num_tokens
         )
         if slots is not None and len(opening):
-            pages = self.hisparse_attn_allocator.take(len(opening), MAPPED)
+            pages = self.hisparse_attn_allocator.pages.take(len(opening), MAPPED)
             where, device_slots = upload_together(
                 (opening, slots_of(pages, self.hisparse_page_size)), self._torch_device
             )
@@ -64,7 +58,7 @@ class PageMapping(Gates):
         """The prefill pages under `logical_pages`, in their order. Waits for the device."""
         pages = self._mapping_by_page[logical_pages, 0].cpu().numpy() // self.hisparse_page_size
         # A decoded token points into its request's buffer, which is the coordinator's to free.
-        return pages[self.hisparse_attn_allocator.state[pages] == MAPPED]
+        return pages[self.hisparse_attn_allocator.pages.state[pages] == MAPPED]
 
     def unmap(self, logical_pages: torch.Tensor) -> None:
         self._mapping_by_page.index_fill_(0, logical_pages, 0)
@@ -80,7 +74,7 @@ class PageMapping(Gates):
 
     def free_hisparse(self, free_indices: torch.Tensor) -> None:
         logical_pages = upload(pages_of(free_indices, self.page_size), self._torch_device)
-        self.hisparse_attn_allocator.give_back(self.mapped_pages(logical_pages))
+        self.hisparse_attn_allocator.pages.give_back(self.mapped_pages(logical_pages))
         self.unmap(logical_pages)
 
     def free_group_begin(self) -> None:
@@ -118,10 +112,10 @@ class TokenAllocator(PageMapping, release.StockAllocator):
         if self.page_size != 1:
             return super().alloc(need_size)
         is_decode, self._cleared_batch = need_size == self._cleared_batch, 0
-        logical, device = self.logical_attn_allocator, self.hisparse_attn_allocator
-        if need_size > logical.available_size() or not (is_decode or self._can_prefill(need_size)):
+        logical, device = self.logical_attn_allocator.pages, self.hisparse_attn_allocator.pages
+        if need_size > logical.count or not (is_decode or self._can_prefill(need_size)):
             return None
-        temporary = device.take(need_size if need_size <= device.available_size() else 0, MAPPED)
+        temporary = device.take(need_size if need_size <= device.count else 0, MAPPED)
         slots, device_slots = upload_together(
             (logical.take(need_size), temporary), self._torch_device
         )
@@ -135,7 +129,7 @@ class TokenAllocator(PageMapping, release.StockAllocator):
             return
         last, self._last_alloc = self._last_alloc, None
         if last is not None and last[0] is out_cache_loc:
-            self.hisparse_attn_allocator.give_back(last[1])
+            self.hisparse_attn_allocator.pages.give_back(last[1])
         else:  # not the scheduler's way: the slots were copied, or came from several calls
             self.free_hisparse(out_cache_loc)
 

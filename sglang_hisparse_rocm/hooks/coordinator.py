@@ -10,10 +10,11 @@ from sglang.srt.managers import hisparse_coordinator as stock
 
 from sglang_hisparse_rocm.errors import HiSparseError
 from sglang_hisparse_rocm.hooks import overload, release, speculative, swap_in
-from sglang_hisparse_rocm.hooks.decode_step import Backup, DecodeStep
+from sglang_hisparse_rocm.hooks.decode_step import DecodeStep
+from sglang_hisparse_rocm.hooks.free_list import HELD, slots_of
 from sglang_hisparse_rocm.hooks.ledger import Ledger
-from sglang_hisparse_rocm.hooks.page_pool import HELD, slots_of
 from sglang_hisparse_rocm.hooks.patch import Patch
+from sglang_hisparse_rocm.ops.decode import PerRequest
 from sglang_hisparse_rocm.ops.upload import Indices, upload
 
 
@@ -23,13 +24,11 @@ class Coordinator(stock.HiSparseCoordinator):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._allocator = self.token_to_kv_pool_allocator
-        self._device_pool = self._allocator.hisparse_attn_allocator
+        self._device_pages = self._allocator.hisparse_attn_allocator.pages
         self._skip_first_backup = np.zeros(len(self.req_device_buffer_size), bool)
         self.ledger = self._allocator.ledger = Ledger(self, self.spec_swap.scratch_capacity)
         self._refuse_unusable_sizes()
         self._step = DecodeStep(self, self.ledger)
-        if self.spec_swap.enabled:
-            speculative.check_host_pool(self.mem_pool_host, self.lru_slots.device)
         self.swap_in_counters = swap_in.prepare(self)
 
     def admit_request_into_staging(self, req: Any) -> None:
@@ -53,7 +52,7 @@ class Coordinator(stock.HiSparseCoordinator):
         for row in req_pool_indices if self.ledger.scratch_size else ():
             if row not in self.ledger.scratch:
                 # Swap-in trades these slots with the buffer's, so note the pages now.
-                pages = self._device_pool.take(self.ledger.scratch_size // self.page_size)
+                pages = self._device_pages.take(self.ledger.scratch_size // self.page_size)
                 self.ledger.scratch[row] = pages
                 slots = upload(slots_of(pages, self.page_size), self.lru_slots.device)
                 speculative.set_scratch(self.spec_swap, row, slots)
@@ -80,9 +79,11 @@ class Coordinator(stock.HiSparseCoordinator):
         req_pool_indices_cpu: torch.Tensor,
     ) -> None:
         self._allocator.drop_temporary_slots(out_cache_loc)
-        rows, lengths = req_pool_indices_cpu.long().numpy(), seq_lens_cpu.long().numpy()
-        if (backup := self._step.run(rows, lengths, out_cache_loc)) is not None:
-            self._start_backup(backup)
+        rows, lengths = req_pool_indices_cpu.numpy(), seq_lens_cpu.numpy()
+        stream, new_pages = stock.device_module.current_stream(), self._step.grow(rows, lengths)
+        self._step.bind(stream, req_pool_indices, seq_lens, out_cache_loc, new_pages)
+        if len(unsaved := self._step.unsaved_entries(rows, lengths)):
+            self._start_backup(stream, unsaved)
 
     def release_request(self, req: Any) -> None:
         row, ledger = release.row_of(req), self.ledger
@@ -92,13 +93,12 @@ class Coordinator(stock.HiSparseCoordinator):
         ):  # else its pages go with its logical slots
             self._allocator.free_hisparse(self._page_starts(row, release.length_of(req)))
         if size := int(ledger.buffer_sizes[row]):
-            self._device_pool.free(self.req_to_device_buffer[row, : size : self.page_size])
+            self._device_pages.free(self.req_to_device_buffer[row, : size : self.page_size])
         if row in ledger.scratch:
-            self._device_pool.give_back(ledger.scratch[row])
+            self._device_pages.give_back(ledger.scratch[row])
             self.spec_swap.clear_scratch(row)
         if size := int(ledger.host_sizes[row]):
-            # A copy even on the CPU: the host pool keeps the tensor that it is given.
-            self.mem_pool_host.free(self.req_to_host_pool[row, :size].to("cpu", copy=True))
+            self.mem_pool_host.free(self.req_to_host_pool[row, : size : self.page_size])
             self.req_to_host_pool[row, :size].fill_(-1)
         if ledger.lengths[row]:
             self.req_to_device_buffer[row].zero_()
@@ -120,7 +120,7 @@ class Coordinator(stock.HiSparseCoordinator):
             raise RuntimeError("A request was prefilled without device slots, so its KV is lost.")
         # A prefill keeps a page even before its first entry: retracting it then always frees one.
         count = int(self.ledger.buffer_size_for(max(entries, min(len(pages), 1)))) // page
-        extra = self._device_pool.take(max(0, count - len(pages)))
+        extra = self._device_pages.take(max(0, count - len(pages)))
         self._allocator.unmap(logical_pages)
 
         # The page with the newest entry goes last, turned so that this entry is in slot `hot`.
@@ -128,32 +128,22 @@ class Coordinator(stock.HiSparseCoordinator):
         holds_newest = entries > hot and len(pages) > 0
         if holds_newest:
             pages[[hot // page, newest_page]] = pages[[newest_page, hot // page]]
-        self._device_pool.state[pages[:count]] = HELD
-        self._device_pool.give_back(pages[count:])
+        self._device_pages.state[pages[:count]] = HELD
+        self._device_pages.give_back(pages[count:])
         slots = slots_of(np.concatenate([pages[:count], extra]), page)
         if holds_newest:
             slots[hot:] = np.roll(slots[hot:], -newest_offset)
         return slots
 
-    def _start_backup(self, backup: Backup) -> None:
+    def _start_backup(self, schedule_stream: Any, entries: PerRequest) -> None:
         """Copy after the forward that wrote the rows. The next forward waits for the copy."""
-        stream, host_pool = self.decode_backup_stream, self.mem_pool_host
-        stream.wait_stream(stock.device_module.current_stream())
+        stream = self.decode_backup_stream
+        stream.wait_stream(schedule_stream)
         if self.decode_producer_stream is not None:
             stream.wait_stream(self.decode_producer_stream)
-        with stock.device_module.stream(stream):
-            # A packed pool would take a batch of 64 scattered rows for one whole page.
-            if hasattr(host_pool, "backup_tokens_from_device_all_layer"):
-                host_pool.backup_tokens_from_device_all_layer(*backup)
-            else:
-                host_pool.backup_from_device_all_layer(
-                    self.mem_pool_device, *backup, io_backend="kernel"
-                )
+        self._step.back_up(stream, entries)
         self._backup_done_event.record(stream)
         self._has_pending_backup = True
-        if backup.host_slots.is_cuda:
-            for indices in backup:
-                indices.record_stream(stream)
 
     def _finish_work_in_flight(self, was_staging: bool) -> None:
         """Waits and never polls, so that all ranks free the same pages at the same step."""
@@ -168,12 +158,13 @@ class Coordinator(stock.HiSparseCoordinator):
                 f"device_buffer_size is {self.device_buffer_size}, but must be a multiple of "
                 f"the page size, {self.page_size}. Change it in --hisparse-config."
             )
+        pool_size = self._allocator.hisparse_attn_allocator.size
         one_request = self.padded_buffer_size + self.ledger.scratch_size
         if self._allocator.longest_request() < 2 or (
-            release.is_decode_server() and self._device_pool.size < one_request
+            release.is_decode_server() and pool_size < one_request
         ):
             raise HiSparseError(
-                f"The device pool's {self._device_pool.size} slots cannot serve one request with "
+                f"The device pool's {pool_size} slots cannot serve one request with "
                 f"a buffer of {one_request}. Raise --mem-fraction-static or --max-total-tokens, "
                 "or lower device_buffer_size in --hisparse-config."
             )

@@ -1,113 +1,77 @@
-"""What happens between two decode forwards, at a cost that no request adds tensor work to."""
+"""What happens between two decode forwards: bookkeeping in numpy, and two launches."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
 from sglang_hisparse_rocm.hooks.ledger import Ledger
-from sglang_hisparse_rocm.hooks.page_pool import slots_of
-from sglang_hisparse_rocm.ops.upload import Indices, upload_together
-
-_NOTHING = np.empty(0, np.int64)
-
-
-class Backup(NamedTuple):
-    host_slots: torch.Tensor
-    device_slots: torch.Tensor
+from sglang_hisparse_rocm.ops import decode
+from sglang_hisparse_rocm.ops.rows import V4_PACKED, RowLayout
+from sglang_hisparse_rocm.ops.upload import Indices
 
 
 class DecodeStep:
-    """Plans in numpy and uploads the plan once. A cell is an index into a flattened table."""
+    """`rows` and `lengths` are the batch's request rows, and its lengths with the new token."""
 
     def __init__(self, coordinator: Any, ledger: Ledger) -> None:
         allocator = coordinator.token_to_kv_pool_allocator
         self._ledger = ledger
-        self._device_pool = allocator.hisparse_attn_allocator
-        self._mapping = allocator.full_to_hisparse_device_index_mapping
+        self._device_pages = allocator.hisparse_attn_allocator.pages
         self._is_backed_up = coordinator._skip_first_backup
-        self._newest_column = coordinator.device_buffer_size
-        self._host_width = coordinator.req_to_host_pool.shape[1]
-        self._host_table = coordinator.req_to_host_pool.view(-1)
-        self._buffer_table = coordinator.req_to_device_buffer.view(-1)
-        self._layer_tables = coordinator.req_device_buffer_token_locs.flatten(1)
-
-    def run(self, rows: Indices, lengths: Indices, new_locs: torch.Tensor) -> Backup | None:
-        """Grow buffers and host rows, and point each new entry at its buffer slot.
-
-        Returns the entries that the previous forward wrote, which the host does not have yet.
-        """
-        ledger, ratio = self._ledger, self._ledger.compress_ratio
-        entries, phase = np.divmod(lengths, ratio)
-        growth = self._grow(rows, ledger.paged(entries))
-        ledger.lengths[rows] = lengths
-
-        (writing,) = (phase == 0).nonzero()
-        (written,) = ((phase == 1 % ratio) & ~self._is_backed_up[rows]).nonzero()
-        self._is_backed_up[rows] = False
-        new_cells = self._buffer_cells(rows, entries - 1)[writing]
-        old_rows, old_entries = rows[written], (lengths[written] - 1) // ratio - 1
-        plan = (
-            *growth,
-            writing,
-            new_cells,
-            self._buffer_cells(old_rows, old_entries),
-            old_rows * self._host_width + old_entries,
+        tables = decode.Tables(
+            coordinator.req_to_host_pool,
+            coordinator.req_to_device_buffer,
+            coordinator.req_device_buffer_token_locs,
+            coordinator.device_buffer_size,
         )
-        return self._apply(new_locs, *upload_together(plan, self._mapping.device))
+        mapping = allocator.full_to_hisparse_device_index_mapping
+        row_bytes = coordinator.item_size_bytes
+        layout = V4_PACKED if row_bytes == V4_PACKED.row_bytes else RowLayout(row_bytes)
+        self.bind = decode.Bind(tables, mapping, ledger.page_size, ledger.compress_ratio)
+        self.back_up = decode.BackUp(tables, _layers(coordinator), layout)
 
-    def _buffer_cells(self, rows: Indices, entries: Indices) -> Indices:
-        return rows * self._ledger.whole_buffer + np.minimum(entries, self._newest_column)
-
-    def _grow(self, rows: Indices, wanted: Indices) -> tuple[Indices, Indices, Indices, Indices]:
-        """Take a page for each request that has outgrown its host row or its buffer."""
-        ledger, page = self._ledger, self._ledger.page_size
-        host_lack = wanted - ledger.host_sizes[rows]
-        buffer_lack = np.minimum(wanted, ledger.whole_buffer) - ledger.buffer_sizes[rows]
-        if (most := np.maximum(host_lack, buffer_lack).max(initial=0)) > page:
+    def grow(self, rows: Indices, lengths: Indices) -> decode.PerRequest:
+        """Take a page for each host row and each buffer that the new entry does not fit in."""
+        ledger = self._ledger
+        entries = lengths // ledger.compress_ratio
+        host_lack = entries - ledger.host_sizes[rows]
+        buffer_lack = np.minimum(entries, ledger.whole_buffer) - ledger.buffer_sizes[rows]
+        if np.count_nonzero(np.maximum(host_lack, buffer_lack) > 1):
             raise RuntimeError("A request is decoding that HiSparse's coordinator never admitted.")
-        if most == 0:
-            return _NOTHING, _NOTHING, _NOTHING, _NOTHING
-
-        for_host, for_buffer = rows[host_lack > 0], rows[buffer_lack > 0]
-        host_need, buffer_need = len(for_host) * page, len(for_buffer) * page
-        host_free, buffer_free = (
-            ledger.host_pool.available_size(),
-            self._device_pool.available_size(),
-        )
-        if host_need > host_free or buffer_need > buffer_free:
+        (for_host,), (for_buffer,) = (host_lack > 0).nonzero(), (buffer_lack > 0).nonzero()
+        host, device = ledger.host_pages, self._device_pages
+        if len(for_host) > host.count or len(for_buffer) > device.count:
             raise RuntimeError(
-                f"This decode step needs {buffer_need} device and {host_need} host slots, but "
-                f"{buffer_free} and {host_free} are free. Ask check_decode_capacity first."
+                f"This decode step needs {len(for_buffer)} device and {len(for_host)} host pages, "
+                f"but {device.count} and {host.count} are free. Ask check_decode_capacity first."
             )
-        host_cells = host_slots = buffer_cells = buffer_slots = _NOTHING
-        if host_need:
-            host_cells = self._append_page(for_host, ledger.host_sizes, self._host_width)
-            host_slots = ledger.host_pool.alloc(host_need).numpy()
-        if buffer_need:
-            buffer_cells = self._append_page(for_buffer, ledger.buffer_sizes, ledger.whole_buffer)
-            buffer_slots = slots_of(self._device_pool.take(len(for_buffer)), page)
-        return host_cells, host_slots, buffer_cells, buffer_slots
+        new_pages = np.full((len(rows), 2), decode.NO_PAGE, np.int32)
+        if len(for_host):
+            new_pages[for_host, 0] = host.take(len(for_host))
+            ledger.host_sizes[rows[for_host]] += ledger.page_size
+        if len(for_buffer):
+            new_pages[for_buffer, 1] = device.take(len(for_buffer))
+            ledger.buffer_sizes[rows[for_buffer]] += ledger.page_size
+        ledger.lengths[rows] = lengths
+        return new_pages
 
-    def _append_page(self, rows: Indices, sizes: Indices, width: int) -> Indices:
-        first_cells = rows * width + sizes[rows]
-        sizes[rows] += self._ledger.page_size
-        return (first_cells[:, None] + np.arange(self._ledger.page_size)).ravel()
+    def unsaved_entries(self, rows: Indices, lengths: Indices) -> decode.PerRequest:
+        """The row and position of each entry that the previous forward completed."""
+        entries, phase = np.divmod(lengths - 1, self._ledger.compress_ratio)
+        every = np.empty((len(rows), 2), np.int32)
+        every[:, 0], every[:, 1] = rows, entries - 1
+        unsaved = (phase == 0) & ~self._is_backed_up[rows]
+        self._is_backed_up[rows] = False
+        return every.compress(unsaved, axis=0)
 
-    def _apply(self, new_locs: torch.Tensor, *plan: torch.Tensor) -> Backup | None:
-        host_cells, host_slots, buffer_cells, buffer_slots, writing, new, old, old_host = plan
-        if host_cells.numel():
-            self._host_table.scatter_(0, host_cells, host_slots)
-        if buffer_cells.numel():
-            self._buffer_table.scatter_(0, buffer_cells, buffer_slots)
-            every_layer = buffer_slots.int().expand(self._layer_tables.shape[0], -1)
-            self._layer_tables.index_copy_(1, buffer_cells, every_layer)
-        if writing.numel():
-            if (ratio := self._ledger.compress_ratio) > 1:
-                new_locs = new_locs.take(writing) // ratio
-            self._mapping.scatter_(0, new_locs.long(), self._buffer_table.take(new))
-        if not old.numel():
-            return None
-        return Backup(self._host_table.take(old_host), self._buffer_table.take(old))
+
+def _layers(coordinator: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    def of(pool: Any) -> list[torch.Tensor]:
+        has_values = getattr(coordinator, "is_m3_hisparse", False)
+        return [*pool.k_buffer, *pool.v_buffer] if has_values else list(pool.kv_buffer)
+
+    pairs = zip(of(coordinator.mem_pool_device), of(coordinator.mem_pool_host), strict=True)
+    return [(on_device, on_host) for on_device, on_host in pairs if len(on_device)]

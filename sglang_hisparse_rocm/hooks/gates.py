@@ -59,7 +59,7 @@ class Gates(release.BaseAllocator):
         entries = self.hisparse_attn_allocator.num_pages * self.hisparse_page_size
         if (ledger := self.ledger) is not None:
             workspace = ledger.scratch_size + ledger.whole_buffer if ledger.scratch_size else 0
-            entries = min(entries - workspace, ledger.host_pool.size)
+            entries = min(entries - workspace, ledger.host_capacity)
         tokens = min(entries * self.compress_ratio, self._logical_capacity())
         # Admission rounds the prompt up to a page, adds another, and wants a slot left over.
         return tokens - 2 * self.page_size - 1
@@ -72,7 +72,7 @@ class Gates(release.BaseAllocator):
             "device": device.num_pages * device.page_size - device.available_size(),
         }
         if self.ledger is not None:
-            missing["host"] = self.ledger.host_pool.size - self.ledger.host_pool.available_size()
+            missing["host"] = self.ledger.host_capacity - self.ledger.host_pages.available_size()
         return [f"{count} {pool} slots are not free" for pool, count in missing.items() if count]
 
     def _logical_available(self) -> int:

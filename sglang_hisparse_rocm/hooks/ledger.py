@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from sglang_hisparse_rocm.hooks.free_list import take_over_host_pool
 from sglang_hisparse_rocm.ops.upload import Indices
 
 
@@ -17,7 +18,8 @@ class Ledger:
         self.page_size: int = coordinator.page_size
         self.whole_buffer: int = coordinator.padded_buffer_size
         self.scratch_size = scratch_size  # 0 without speculative decoding
-        self.host_pool = coordinator.mem_pool_host
+        self.host_capacity: int = coordinator.mem_pool_host.size
+        self.host_pages = take_over_host_pool(coordinator.mem_pool_host)
 
         # Views of stock's CPU tensors, which its PD and speculative code also writes.
         self.buffer_sizes: Indices = coordinator.req_device_buffer_size.numpy()
@@ -61,7 +63,7 @@ class Ledger:
     def host_room(self, entries_in_use: int) -> int:
         """Free host slots, less those that the logical slots in use have yet to take."""
         owed = max(0, entries_in_use - int(self.host_sizes.sum()))
-        return self.host_pool.available_size() - owed
+        return self.host_pages.available_size() - owed
 
     def forget(self, row: int) -> None:
         self.buffer_sizes[row] = self.host_sizes[row] = self.lengths[row] = 0

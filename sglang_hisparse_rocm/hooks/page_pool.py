@@ -1,38 +1,17 @@
-"""A paged allocator whose free list is on the host, so that no call waits for the device's."""
+"""A paged allocator whose free list is on the host, with SGLang's interface."""
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
 import torch
 
+from sglang_hisparse_rocm.hooks.free_list import FreeList
 from sglang_hisparse_rocm.hooks.release import BaseAllocator
+from sglang_hisparse_rocm.ops import decode
 from sglang_hisparse_rocm.ops.upload import Indices, upload, upload_together
-
-# A page's state. A MAPPED page goes back with the logical page that points to it.
-FREE, HELD, MAPPED = 0, 1, 2
-
-
-def pages_of(slots: torch.Tensor, page_size: int) -> Indices:
-    """The distinct pages under `slots`, in ascending order. Waits for the device."""
-    pages = slots.cpu().numpy().ravel() // page_size
-    run_starts = np.diff(pages, prepend=pages[:1] - 1) != 0  # leaves far less to sort
-    return np.unique(pages[run_starts]).astype(np.int64)
-
-
-def slots_of(pages: Indices, page_size: int) -> Indices:
-    if page_size == 1:
-        return pages
-    return (pages[:, None] * page_size + np.arange(page_size)).ravel()
-
-
-def refuse_double_free(pool: str, already_free: Indices) -> None:
-    if len(already_free):
-        raise RuntimeError(
-            f"Double free in HiSparse's {pool} pool: {len(already_free)} of the pages are not in "
-            f"use, starting with {already_free[:8].tolist()}. Nothing was freed."
-        )
 
 
 class PagePool(BaseAllocator):
@@ -43,59 +22,41 @@ class PagePool(BaseAllocator):
         super().__init__(
             like.size, like.page_size, like.dtype, like.device, like.get_kvcache(), like.need_sort
         )
-        self.name = name
         self.num_pages = self.size // self.page_size
+        self.pages = FreeList(name, range(1, self.num_pages + 1), self.page_size)
         self._torch_device = torch.device(self.device)
-        self.clear()
+
+    @functools.cached_property
+    def _next_slots(self) -> decode.NextSlots:
+        return decode.NextSlots(self._torch_device, self.page_size)
 
     def clear(self) -> None:
-        self._stack = np.arange(self.num_pages, 0, -1, dtype=np.int64)
-        self._height = self.num_pages
-        self.state = np.full(self.num_pages + 1, FREE, np.uint8)
+        self.pages.clear()
 
     def available_size(self) -> int:
-        return self._height * self.page_size
+        return self.pages.available_size()
 
     def get_all_free_pages(self) -> torch.Tensor:
-        return upload(self._stack[: self._height].copy(), self._torch_device)
-
-    def take(self, count: int, state: int = HELD) -> Indices:
-        if count > self._height:
-            raise RuntimeError(
-                f"HiSparse's {self.name} pool has {self._height} free pages, not {count}."
-            )
-        self._height -= count
-        pages = self._stack[self._height : self._height + count][::-1].copy()
-        self.state[pages] = state
-        return pages
-
-    def give_back(self, pages: Indices) -> None:
-        """Free distinct pages. They are handed out next, in the same order."""
-        refuse_double_free(self.name, pages[self.state[pages] == FREE])
-        self.state[pages] = FREE
-        self._stack[self._height : self._height + len(pages)] = pages[::-1]
-        self._height += len(pages)
+        return upload(self.pages.free_pages(), self._torch_device)
 
     def free(self, free_index: torch.Tensor) -> None:
-        self.give_back(pages_of(free_index, self.page_size))
+        self.pages.free(free_index)
 
     def alloc(self, need_size: int) -> torch.Tensor | None:
-        if need_size > self.available_size():
-            return None
-        pages = self.take(need_size // self.page_size)
-        return upload(slots_of(pages, self.page_size), self._torch_device)
+        slots = self.pages.alloc(need_size)
+        return None if slots is None else upload(slots.numpy(), self._torch_device)
 
     def alloc_decode(
         self, seq_lens: torch.Tensor, seq_lens_cpu: torch.Tensor, last_loc: torch.Tensor
     ) -> torch.Tensor | None:
-        (opening,) = ((seq_lens_cpu.numpy() - 1) % self.page_size == 0).nonzero()
-        if len(opening) > self._height:
+        lengths = seq_lens_cpu.numpy()
+        (opening,) = ((lengths - 1) % self.page_size == 0).nonzero()
+        if len(opening) > self.pages.count:
             return None
-        slots = last_loc.long() + 1
+        new_pages = np.full(len(lengths), decode.NO_PAGE, np.int32)
         if len(opening):
-            first_slots = self.take(len(opening)) * self.page_size
-            slots.scatter_(0, *upload_together((opening, first_slots), self._torch_device))
-        return slots
+            new_pages[opening] = self.pages.take(len(opening))
+        return self._next_slots(last_loc, new_pages)
 
     def alloc_extend(
         self,
@@ -111,9 +72,9 @@ class PagePool(BaseAllocator):
         offset = position % self.page_size
         opened = np.cumsum(offset == 0)
         count = int(opened[-1]) if len(opened) else 0
-        if count > self._height:
+        if count > self.pages.count:
             return None
-        slots = np.append(0, self.take(count))[opened] * self.page_size + offset
+        slots = np.append(0, self.pages.take(count))[opened] * self.page_size + offset
 
         # The tokens that fill a request's last page follow a slot that only the device knows.
         (filling,) = (position - offset < starts[request]).nonzero()

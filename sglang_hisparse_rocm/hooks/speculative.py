@@ -17,12 +17,6 @@ def set_scratch(spec_swap: Any, row: int, slots: torch.Tensor) -> None:
     spec_swap._scratch_reqs.add(row)
 
 
-def check_host_pool(host_pool: Any, device: torch.device) -> None:
-    """Fail at start-up, before any graph is captured, if the device cannot reach a layer."""
-    for layer in host_pool.kv_buffer:
-        host_memory.device_address(layer, device)
-
-
 def use_device_address(
     original: Callable[..., None],
     *,

@@ -1,0 +1,80 @@
+// Gives each request of a decode step its new token's slots.
+//
+// The host chooses the pages and passes them among the kernel's arguments, so a step needs no copy
+// to the device and no buffer that must outlive the launch.
+#include "entry.h"
+
+namespace hisparse {
+
+constexpr int kRequestsPerLaunch = 256;  // kernel arguments may take 4 KiB
+constexpr int kThreads = 64;
+
+struct NextSlotsParams {
+  int64_t* slots;
+  Indices last_slots;
+  int64_t page_size;
+  int64_t first, count;               // the part of the batch that this launch serves
+  int32_t pages[kRequestsPerLaunch];  // negative while the last page has room
+};
+
+HS_KERNEL(kRequestsPerLaunch) next_slots_kernel(const NextSlotsParams p) {
+  if (thread_index() >= p.count) return;
+  const int request = p.first + thread_index();
+  const int64_t page = p.pages[thread_index()];
+  p.slots[request] = page < 0 ? p.last_slots[request] + 1 : page * p.page_size;
+}
+
+struct NewPages {
+  int32_t host, buffer;  // negative unless the new entry is the first of such a page
+};
+
+struct BindParams {
+  Table<int64_t> host_slots, buffer_slots;  // by request row
+  Table<int32_t> layer_buffer_slots;        // layer 0's copy of buffer_slots
+  int64_t layer_stride, layers;
+  int64_t* mapping;  // from logical entries to device slots
+  int64_t page_size, compress_ratio;
+  int64_t newest_column;  // where the buffer keeps the newest entry of a long request
+  Indices rows, lengths, logical_slots;
+  int64_t first, count;
+  NewPages pages[kRequestsPerLaunch];
+};
+
+// One workgroup a request. No thread reads what another writes.
+HS_KERNEL(kThreads) bind_kernel(const BindParams p) {
+  const int request = p.first + group_index().x;
+  const int length = p.lengths[request], ratio = p.compress_ratio, page_size = p.page_size;
+  if (length % ratio != 0) return;  // this token completes no entry
+
+  const int64_t row = p.rows[request], entry = length / ratio - 1;
+  const int64_t host_start = p.pages[group_index().x].host * p.page_size;
+  const int64_t buffer_start = p.pages[group_index().x].buffer * p.page_size;
+  for (int i = thread_index(); i < page_size; i += kThreads) {
+    if (host_start >= 0) p.host_slots[row][entry + i] = host_start + i;
+    if (buffer_start >= 0) p.buffer_slots[row][entry + i] = buffer_start + i;
+  }
+  if (buffer_start >= 0) {
+    for (int i = thread_index(); i < p.layers * page_size; i += kThreads) {
+      int32_t* slots = p.layer_buffer_slots[row] + i / page_size * p.layer_stride;
+      slots[entry + i % page_size] = buffer_start + i % page_size;
+    }
+  }
+  if (thread_index() == 0) {
+    const int64_t column = entry < p.newest_column ? entry : p.newest_column;
+    p.mapping[p.logical_slots[request] / ratio] =
+        buffer_start >= 0 ? buffer_start : p.buffer_slots[row][column];
+  }
+}
+
+static int launch_next_slots(const NextSlotsParams& p, void* stream) {
+  return launch<next_slots_kernel>({1, 1}, kRequestsPerLaunch, stream, p);
+}
+
+static int launch_bind(const BindParams& p, void* stream) {
+  return launch<bind_kernel>({int(p.count), 1}, kThreads, stream, p);
+}
+
+}  // namespace hisparse
+
+HS_ENTRY(next_slots, hisparse::NextSlotsParams, hisparse::launch_next_slots)
+HS_ENTRY(bind_slots, hisparse::BindParams, hisparse::launch_bind)

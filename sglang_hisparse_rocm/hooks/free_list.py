@@ -1,0 +1,90 @@
+"""Free pages, kept on the host. A call costs what it moves, whatever the pool's size."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from sglang_hisparse_rocm.ops.upload import Indices
+
+# A page's state. A MAPPED device page goes back with the logical page that points to it.
+FREE, HELD, MAPPED = 0, 1, 2
+
+
+class FreeList:
+    def __init__(self, name: str, pages: range, page_size: int) -> None:
+        self.name, self.page_size, self._all = name, page_size, pages
+        self.clear()
+
+    def clear(self) -> None:
+        self._stack = np.arange(self._all.stop - 1, self._all.start - 1, -1, dtype=np.int64)
+        self.count = len(self._stack)
+        self.state = np.full(self._all.stop, FREE, np.uint8)
+
+    def available_size(self) -> int:
+        return self.count * self.page_size
+
+    def free_pages(self) -> Indices:
+        return self._stack[: self.count].copy()
+
+    def take(self, count: int, state: int = HELD) -> Indices:
+        if count > self.count:
+            raise RuntimeError(
+                f"HiSparse's {self.name} pool has {self.count} free pages, not {count}."
+            )
+        self.count -= count
+        pages = self._stack[self.count : self.count + count][::-1].copy()
+        self.state[pages] = state
+        return pages
+
+    def give_back(self, pages: Indices) -> None:
+        """Free distinct pages. They are handed out next, in the same order."""
+        refuse_double_free(self.name, pages[self.state[pages] == FREE])
+        self.state[pages] = FREE
+        self._stack[self.count : self.count + len(pages)] = pages[::-1]
+        self.count += len(pages)
+
+    def alloc(self, need_size: int) -> torch.Tensor | None:
+        """The slots of enough whole pages, on the CPU."""
+        if need_size > self.available_size():
+            return None
+        pages = self.take(-(-need_size // self.page_size))
+        return torch.from_numpy(slots_of(pages, self.page_size))
+
+    def free(self, slots: torch.Tensor) -> int:
+        pages = pages_of(slots, self.page_size)
+        refuse_double_free(self.name, pages[(pages < 0) | (pages >= self._all.stop)])
+        self.give_back(pages)
+        return len(slots)
+
+
+def take_over_host_pool(host_pool: Any) -> FreeList:
+    """Stock's list costs a dozen tensor operations a call, and V4's misses a double free."""
+    pages = FreeList("host", range(host_pool.size // host_pool.page_size), host_pool.page_size)
+    host_pool.alloc, host_pool.free = pages.alloc, pages.free
+    host_pool.available_size, host_pool.clear = pages.available_size, pages.clear
+    host_pool.free_slots = host_pool.slot_used = None
+    return pages
+
+
+def pages_of(slots: torch.Tensor, page_size: int) -> Indices:
+    """The distinct pages under `slots`, in ascending order. Waits for the device."""
+    pages = slots.cpu().numpy().ravel() // page_size
+    run_starts = np.diff(pages, prepend=pages[:1] - 1) != 0  # leaves far less to sort
+    return np.unique(pages[run_starts]).astype(np.int64)
+
+
+def slots_of(pages: Indices, page_size: int) -> Indices:
+    if page_size == 1:
+        return pages
+    return (pages[:, None] * page_size + np.arange(page_size)).ravel()
+
+
+def refuse_double_free(pool: str, not_in_use: Indices) -> None:
+    if len(not_in_use):
+        raise RuntimeError(
+            f"Double free in HiSparse's {pool} pool: {len(not_in_use)} of the pages are not in "
+            f"use, starting with {not_in_use[:8].tolist()}. Nothing was freed."
+        )

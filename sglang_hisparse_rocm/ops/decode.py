@@ -1,0 +1,120 @@
+"""The decode step's kernels. Each takes a few integers a request among its arguments."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from sglang_hisparse_rocm.ops import host_memory, jit
+from sglang_hisparse_rocm.ops.rows import RowLayout
+
+NO_PAGE = -1
+PerRequest = npt.NDArray[np.int32]
+_REQUESTS_PER_LAUNCH = 256
+
+
+class Tables(NamedTuple):
+    """SGLang's tables, by request row."""
+
+    host_slots: torch.Tensor  # int64 [rows, entries]
+    buffer_slots: torch.Tensor  # int64 [rows, columns]
+    layer_buffer_slots: torch.Tensor  # int32 [layers, rows, columns]
+    newest_column: int
+
+    def slot_fields(self) -> tuple[int, ...]:
+        host, buffer = self.host_slots, self.buffer_slots
+        return *jit.table_fields(host, torch.int64), *jit.table_fields(buffer, torch.int64)
+
+
+class _Kernel:
+    """Launches on a given stream of the current device. It is on the path of every step."""
+
+    def __init__(self, library: jit.Library, entry: str, device: torch.device) -> None:
+        self._library, self._entry, self._on_gpu = library, entry, device.type != "cpu"
+        self._function = library.symbols[entry]
+        self._function.argtypes = ctypes.c_char_p, ctypes.c_int64, ctypes.c_void_p
+
+    def _launch(self, stream: Any, fields: Sequence[int], per_request: PerRequest) -> None:
+        handle = stream.cuda_stream if self._on_gpu else None
+        for first in range(0, len(per_request), _REQUESTS_PER_LAUNCH):
+            part = per_request[first : first + _REQUESTS_PER_LAUNCH]
+            array = part.tobytes().ljust(part.nbytes // len(part) * _REQUESTS_PER_LAUNCH, b"\0")
+            params = struct.pack(f"{len(fields) + 2}q", *fields, first, len(part)) + array
+            if status := self._function(params, len(params), handle):
+                cause = self._library.explain(status)
+                raise RuntimeError(f"The HiSparse kernel {self._entry} failed: {cause}")
+
+
+class NextSlots(_Kernel):
+    def __init__(self, device: torch.device, page_size: int) -> None:
+        super().__init__(jit.load("bind.cu", jit.target_of(device)), "next_slots", device)
+        self._page_size = page_size
+
+    def __call__(self, last_slots: torch.Tensor, pages: PerRequest) -> torch.Tensor:
+        """The slot after each request's last, or the first of its new page if it has one."""
+        slots = torch.empty(len(pages), dtype=torch.int64, device=last_slots.device)
+        fields = slots.data_ptr(), *jit.indices_fields(last_slots), self._page_size
+        self._launch(torch.cuda.current_stream() if self._on_gpu else None, fields, pages)
+        return slots
+
+
+class Bind(_Kernel):
+    def __init__(
+        self, tables: Tables, mapping: torch.Tensor, page_size: int, compress_ratio: int
+    ) -> None:
+        device, layers = mapping.device, tables.layer_buffer_slots
+        super().__init__(jit.load("bind.cu", jit.target_of(device)), "bind_slots", device)
+        self._kept_alive = tables, mapping
+        self._fields = (
+            *tables.slot_fields(),
+            *jit.table_fields(layers[0], torch.int32),
+            layers.stride(0),
+            len(layers),
+            mapping.data_ptr(),
+            page_size,
+            compress_ratio,
+            tables.newest_column,
+        )
+
+    def __call__(
+        self,
+        stream: Any,
+        rows: torch.Tensor,
+        lengths: torch.Tensor,
+        logical_slots: torch.Tensor,
+        new_pages: PerRequest,
+    ) -> None:
+        """Append `new_pages[request] = (host, buffer)`, and map each new entry to its buffer."""
+        fields = (
+            *self._fields,
+            *jit.indices_fields(rows),
+            *jit.indices_fields(lengths),
+            *jit.indices_fields(logical_slots),
+        )
+        self._launch(stream, fields, new_pages)
+
+
+class BackUp(_Kernel):
+    def __init__(
+        self, tables: Tables, layers: Sequence[tuple[torch.Tensor, torch.Tensor]], layout: RowLayout
+    ) -> None:
+        """`layers` pairs each device pool with its host pool, which the device must reach."""
+        device = tables.host_slots.device
+        library = jit.load("backup.cu", jit.target_of(device), **layout.defines())
+        super().__init__(library, "back_up", device)
+        pairs = [
+            (ours.data_ptr(), host_memory.device_address(host, device)) for ours, host in layers
+        ]
+        addresses = torch.tensor(pairs, dtype=torch.int64, device=device)
+        self._kept_alive = tables, addresses
+        self._fields = *tables.slot_fields(), addresses.data_ptr(), len(pairs), tables.newest_column
+
+    def __call__(self, stream: Any, entries: PerRequest) -> None:
+        """Copy `entries[i] = (row, position)` of every layer to the host."""
+        self._launch(stream, self._fields, entries)
