@@ -51,10 +51,10 @@ class HiSparseConfig(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    top_k: WholeNumber = Field(2048, ge=1, le=1 << 20)
-    device_buffer_size: WholeNumber = Field(4096, ge=1, le=1 << 21)
-    host_to_device_ratio: WholeNumber = Field(2, ge=1, le=1024)
-    swap_in_block_size: WholeNumber = Field(960, ge=1, le=1024)
+    top_k: WholeNumber = Field(default=2048, ge=1, le=1 << 20)
+    device_buffer_size: WholeNumber = Field(default=4096, ge=1, le=1 << 21)
+    host_to_device_ratio: WholeNumber = Field(default=2, ge=1, le=1024)
+    swap_in_block_size: WholeNumber = Field(default=960, ge=1, le=1024)
 
     def gave(self, key: str) -> bool:
         return key in self.model_fields_set
@@ -163,6 +163,7 @@ def _tidy(text: str) -> str:
     """Undo what editors, chat tools and a second layer of quoting do to JSON."""
     text = unicodedata.normalize("NFKC", text).translate(_PLAIN_QUOTES)
     text = "".join(c for c in text if unicodedata.category(c) != "Cf")  # BOM, zero widths
+    text = re.sub(r'(?m)^[ \t]*(//|""").*$', "", text)  # comment lines, and Markdown's fences
     text = text.replace("\t", " ").replace('\\"', '"').strip()
     if wrapped := re.fullmatch(r'"\s*(\{.*\})\s*"', text, re.DOTALL):
         text = wrapped[1]

@@ -14,6 +14,7 @@ class Stock:
 
     backends: tuple[str, ...]  # DSA backends for this platform and KV dtype, the default first
     speculates: bool  # the coordinator has a speculative swap
+    speculates_v4: bool
     algorithms: tuple[str, ...] | None  # the ones that SGLang accepts, where it keeps a list
     max_draft_tokens: int
     max_draft_positions: int  # draft tokens times top-k

@@ -128,7 +128,7 @@ def _speculation(launch: Launch, parsed: ParsedConfig) -> Iterator[Problem]:
     algorithm, stock, flag = launch.speculative_algorithm, launch.stock, "--speculative-algorithm"
     if algorithm is None:
         return
-    if not stock.speculates or launch.family == "v4":
+    if not stock.speculates or (launch.family == "v4" and not stock.speculates_v4):
         what = "DeepSeek-V4" if stock.speculates else "this SGLang release"
         yield Problem(flag, f"HiSparse has no speculative swap for {what}", _DROP_SPECULATION)
         return

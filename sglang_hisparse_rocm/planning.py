@@ -6,12 +6,12 @@ import math
 from dataclasses import dataclass
 
 from sglang_hisparse_rocm import limits
-from sglang_hisparse_rocm.config import HiSparseConfig
+from sglang_hisparse_rocm.config import HiSparseConfig, subject_of
 from sglang_hisparse_rocm.errors import HiSparseError
 from sglang_hisparse_rocm.geometry import Geometry
 from sglang_hisparse_rocm.launch_rules import buffer_problem
 from sglang_hisparse_rocm.node_memory import HUGEPAGE_BYTES, RESERVE_BYTES
-from sglang_hisparse_rocm.problems import Refusal
+from sglang_hisparse_rocm.problems import Problem, Refusal
 from sglang_hisparse_rocm.sizing import PAGE, V4_SWA_RATIO, Pools, Rank, estimate_miss_rate
 
 GPUS_PER_NODE = 8
@@ -34,10 +34,11 @@ class Deployment:
     mem_fraction: float = 0.85
     kv_budget: int | None = None  # of one rank; estimated from the weights if not given
     max_total_tokens: int | None = None
+    nodes: int | None = None  # as few as hold `tp` GPUs, if not given
 
     @property
     def ranks_per_node(self) -> int:
-        return min(self.tp, GPUS_PER_NODE)
+        return max(1, self.tp // self.nodes) if self.nodes else min(self.tp, GPUS_PER_NODE)
 
     @property
     def host_room_per_rank(self) -> int:
@@ -99,6 +100,25 @@ def make_plan(deployment: Deployment, fixed: HiSparseConfig) -> Plan:
         flags=_flags(deployment, rank, pools, config),
         notes=_notes(deployment, rank, pools, requests > baseline),
     )
+
+
+def estimate_host_shortage(deployment: Deployment, ratio: int) -> Problem | None:
+    """A warning for a launch whose host pools seem too large. Only the server knows their size."""
+    context, cap = deployment.context_length, deployment.max_total_tokens
+    rank = Rank(deployment.model, _kv_budget(deployment), context, deployment.kv_cache_dtype)
+    needed = rank.pools(ratio, cap).host_bytes * deployment.ranks_per_node
+    if needed <= deployment.host_bytes:
+        return None
+    cause = (
+        f"at {ratio}, the host pools will take an estimated {needed / 1e9:,.0f} GB, and this node "
+        f"has {deployment.host_bytes / 1e9:,.0f} GB. The real size is checked after loading"
+    )
+    room = deployment.host_room_per_rank
+    fitting = [r for r in range(1, ratio) if rank.pools(r, cap).host_bytes <= room]
+    fix = f"--max-total-tokens {rank.cap_for_host(ratio, room)}"
+    if fitting:
+        fix = f'"host_to_device_ratio": {fitting[-1]}, or {fix}'
+    return Problem(subject_of("host_to_device_ratio"), cause, fix)
 
 
 def _kv_budget(deployment: Deployment) -> int:

@@ -23,7 +23,19 @@ class Plain(str):
     """A value that was typed without quotes."""
 
 
+def _is_blank(value: Any) -> bool:
+    return isinstance(value, Plain) and not value
+
+
+def _not_blank(value: Any) -> Any:
+    """YAML would read `flag:` as null, and a forgotten value would silently drop the setting."""
+    if _is_blank(value):
+        raise ValueError("has no value; give one (true for a switch), or null to remove it")
+    return value
+
+
 def _flag_value(value: Any) -> Any:
+    _not_blank(value)
     if isinstance(value, list) and not all(isinstance(item, str) for item in value):
         raise ValueError("a flag's list holds plain values only")
     return _SWITCHES.get(value.lower(), value) if isinstance(value, Plain) else value
@@ -57,7 +69,10 @@ class Settings(BaseModel):
 
     model_config = ConfigDict(extra="forbid")
 
-    env: Annotated[dict[str, str | None], AfterValidator(_variable_names)] = {}
+    env: Annotated[
+        dict[str, Annotated[str | None, BeforeValidator(_not_blank)]],
+        AfterValidator(_variable_names),
+    ] = {}
     flags: Annotated[
         dict[str, Annotated[Any, AfterValidator(_flag_value)]], AfterValidator(_flag_names)
     ] = {}
@@ -124,13 +139,13 @@ class _Walk:
             return node.value
         if quoted := _CURLY_QUOTED.fullmatch(node.value):
             return quoted[1]
-        return None if node.value.lower() in ("", "~", "null") else Plain(node.value)
+        return None if node.value.lower() in ("~", "null") else Plain(node.value)
 
     def _mapping(self, node: yaml.MappingNode) -> dict[str, Any]:
         mapping = {}
         for key_node, value_node in node.value:
             key, where = self.value_of(key_node), f"line {key_node.start_mark.line + 1}"
-            if not isinstance(key, str) or key == "<<":
+            if not isinstance(key, str) or not key or key == "<<":
                 raise HiSparseError(f"{where}: a key must be a name; share settings with extends")
             if key in mapping:
                 raise HiSparseError(f"{where}: {shorten(key)} is given twice; keep one")
@@ -140,9 +155,11 @@ class _Walk:
 
 def _without_empty_sections(fields: dict[str, Any]) -> dict[str, Any]:
     """`env:` with every line under it commented out is an empty section."""
-    kept = {key: value for key, value in fields.items() if value is not None}
+    kept = {
+        key: value for key, value in fields.items() if value is not None and not _is_blank(value)
+    }
     for name, role in kept["roles"].items() if isinstance(kept.get("roles"), dict) else ():
-        if isinstance(role, dict | None):
+        if isinstance(role, dict | None) or _is_blank(role):
             kept["roles"][name] = _without_empty_sections(role or {})
     return kept
 

@@ -16,7 +16,7 @@ _STOCK_SHORTAGE = re.compile(r"Not enough host memory.*only have (-?[\d.]+) GB",
 
 
 def check_host_pool(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    """Each rank pins a pool of its own. If they do not fit together, the kernel kills the server."""
+    """Each rank pins its own pool. If they do not fit together, Linux kills the server."""
     allocator = kwargs.get("token_to_kv_pool_allocator") or args[2]
     ranks, memory = _ranks_on_node(), read_node_memory()
     # Other ranks may have pinned theirs already, so free memory proves nothing. The ceiling does.
@@ -34,8 +34,9 @@ def check_host_pool(original: Callable[..., None], *args: Any, **kwargs: Any) ->
 def host_pool_bytes(allocator: Any) -> int:
     """One rank's pool: a row for each logical entry, as wide as the device's rows."""
     pool = _sparse_pool(allocator)
-    entries = allocator.size_full // allocator.compress_ratio
-    return _sparse_bytes(pool) * entries // (pool.size + pool.page_size)
+    layers, entries = _layers(pool), allocator.size_full // allocator.compress_ratio
+    per_item = pool.page_size if len(layers[0]) < pool.size else 1  # packed pools hold pages
+    return sum(layer[0].nbytes for layer in layers if len(layer)) * entries // per_item
 
 
 def _too_large(allocator: Any, ranks: int, room: int) -> HiSparseError:
@@ -43,7 +44,7 @@ def _too_large(allocator: Any, ranks: int, room: int) -> HiSparseError:
     ratio = round(allocator.size_full / allocator.compress_ratio / pool.size)
     # A lower ratio shrinks the indexer, SGLang spends that on more rows, and each has host copies.
     on_device = sum(dict(_tensors(allocator.get_kvcache())).values())
-    rest = (on_device - _sparse_bytes(pool)) / needed
+    rest = (on_device - sum(layer.nbytes for layer in _layers(pool))) / needed
     fitting = [r for r in range(1, ratio) if on_device / (1 / r + rest) <= room]
     # DeepSeek-V4 counts logical tokens in this flag, the other models device tokens.
     tokens = allocator.size_full if allocator.compress_ratio > 1 else pool.size
@@ -64,9 +65,8 @@ def _sparse_pool(allocator: Any) -> Any:
     return getattr(allocator, "hisparse_kvcache", None) or allocator.get_kvcache()
 
 
-def _sparse_bytes(pool: Any) -> int:
-    layers = getattr(pool, "kv_buffer", None) or [*pool.k_buffer, *pool.v_buffer]
-    return sum(layer.nbytes for layer in layers)
+def _layers(pool: Any) -> list[Any]:
+    return getattr(pool, "kv_buffer", None) or [*pool.k_buffer, *pool.v_buffer]
 
 
 def _tensors(holder: Any, depth: int = 5) -> Iterator[tuple[int, int]]:

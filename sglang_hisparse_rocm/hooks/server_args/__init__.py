@@ -16,6 +16,7 @@ from sglang_hisparse_rocm.config import parse_config
 from sglang_hisparse_rocm.hooks.patch import Patch
 from sglang_hisparse_rocm.hooks.server_args import adapter
 from sglang_hisparse_rocm.launch_rules import find_problems, find_warnings
+from sglang_hisparse_rocm.planning import estimate_host_shortage
 from sglang_hisparse_rocm.problems import Problem, Refusal
 
 logger = logging.getLogger(__name__)
@@ -36,7 +37,8 @@ def check_launch(original: Callable[..., Any], self: Any) -> Any:
         raise _refusal(problems, error) from None
     if problems:
         raise _refusal(problems)
-    for warning in find_warnings(launch, parsed):
+    shortage = _host_shortage(self, parsed.config.host_to_device_ratio)
+    for warning in filter(None, [*find_warnings(launch, parsed), shortage]):
         logger.warning("%s", warning)
     if self.hisparse_config is not None:
         adapter.store_config(self, parsed.config.to_json(launch.index_topk))
@@ -80,13 +82,23 @@ def read_yaml(original: Callable[..., dict], self: Any, file_path: str) -> dict:
     """Loading YAML drops all but the last of a repeated key. Keep them, for the check to see."""
     settings = original(self, file_path)
     if any(isinstance(settings.get(key), dict) for key in _YAML_KEYS):
-        for key, node in yaml.compose(Path(file_path).read_text(), yaml.SafeLoader).value:
+        root: Any = yaml.compose(Path(file_path).read_text(), yaml.SafeLoader)
+        for key, node in root.value:
             if key.value in _YAML_KEYS and isinstance(node, yaml.MappingNode):
                 names, kept = [str(name.value) for name, _ in node.value], settings[key.value]
                 if len(set(names)) < len(names):
                     pairs = (json.dumps({name: kept.get(name)}, default=str) for name in names)
                     settings[key.value] = "{" + ", ".join(pair[1:-1] for pair in pairs) + "}"
     return settings
+
+
+def _host_shortage(server_args: Any, ratio: int) -> Problem | None:
+    try:
+        deployment = adapter.read_deployment(server_args)
+        return estimate_host_shortage(deployment, ratio) if deployment else None
+    except Exception:  # an estimate must never stop a launch
+        logger.debug("The size of the host pools could not be estimated", exc_info=True)
+        return None
 
 
 def _refusal(problems: list[Problem], objection: Exception | None = None) -> Refusal:

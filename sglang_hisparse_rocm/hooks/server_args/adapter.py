@@ -7,8 +7,11 @@ import re
 import sys
 from typing import Any
 
+from sglang_hisparse_rocm.geometry import Geometry
 from sglang_hisparse_rocm.installed import sglang_source
 from sglang_hisparse_rocm.launch_facts import Family, Launch, Stock
+from sglang_hisparse_rocm.node_memory import read_node_memory
+from sglang_hisparse_rocm.planning import Deployment
 
 ROCM_DEFAULT_BACKEND = "tilelang"
 
@@ -51,6 +54,26 @@ def read_launch(server_args: Any, resolved: bool = True) -> Launch:
     )
 
 
+def read_deployment(server_args: Any) -> Deployment | None:
+    """What an estimate of the host pools needs; None for a layout that it does not cover."""
+    args, model = _resolved(server_args), _model_config(server_args)
+    if args.pp_size > 1 or _family(model.hf_config) not in ("dsa", "v4"):
+        return None
+    settings = model.hf_config.to_dict() | model.hf_text_config.to_dict()
+    return Deployment(
+        model=Geometry.model_validate(settings),
+        gpu_bytes=int(_optional("utils", "get_device_memory_capacity")(args.device)) << 20,
+        host_bytes=read_node_memory().ceiling,
+        context_length=model.context_len,
+        tp=args.tp_size,
+        dp=_dp(args),
+        kv_cache_dtype=args.kv_cache_dtype,
+        mem_fraction=args.mem_fraction_static,
+        max_total_tokens=args.max_total_tokens,
+        nodes=args.nnodes,
+    )
+
+
 def store_config(server_args: Any, text: str) -> None:
     """Record the decision on the arguments, which every spawned process gets a copy of."""
     if declare := _optional("arg_groups.overrides", "declare_resolution"):
@@ -73,6 +96,7 @@ def read_stock(kv_cache_dtype: str) -> Stock:
     return Stock(
         backends=_backends(kv_cache_dtype),
         speculates="class HiSparseSpecSwapManager" in coordinator,
+        speculates_v4="spec swap currently supports DSA caches only" not in coordinator,
         algorithms=_optional("arg_groups.hisparse_hook", "HISPARSE_VALIDATED_SPEC_ALGORITHMS"),
         max_draft_tokens=_limit(r"2 <= num_draft_tokens <= (\w+)", coordinator),
         max_draft_positions=_limit(r"workspace_capacity > (\w+)", coordinator),
