@@ -1,0 +1,154 @@
+"""`doctor`, on this machine and on broken ones."""
+
+import json
+import resource
+import sys
+
+import pytest
+import torch
+from click.testing import CliRunner
+
+from sglang_hisparse_rocm import plugin
+from sglang_hisparse_rocm.cli import doctor, doctor_probe, main
+from sglang_hisparse_rocm.diagnosis import host, packages
+from sglang_hisparse_rocm.diagnosis.finding import Finding
+
+
+def write(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+    return root
+
+
+def by_check(findings):
+    findings = list(findings)
+    assert all(finding.fix for finding in findings if finding.status in ("warning", "blocker"))
+    return {finding.check: finding for finding in findings}
+
+
+def run_doctor():
+    result = CliRunner().invoke(main, ["doctor", "--json"], catch_exceptions=False)
+    report = json.loads(result.stdout)
+    assert result.exit_code == (0 if report["ok"] else 1)
+    return report["ok"], by_check(Finding(**finding) for finding in report["findings"])
+
+
+def probe_here(tmp_path, *checks):
+    doctor_probe.main(tmp_path / "report", list(checks))
+    lines = map(json.loads, (tmp_path / "report").read_text().splitlines())
+    return by_check(Finding(*line) for line in lines if isinstance(line, list))
+
+
+def test_it_reports_the_release_and_every_hook(tmp_path, sglang_loaded):
+    found = probe_here(tmp_path, "torch", "HISPARSE_ROCM", "SGLang")
+    assert found["SGLang"].detail == packages.version_of("sglang")
+    assert all(f"hook {feature.name}" in found for feature in plugin.FEATURES)
+    assert {finding.status for finding in found.values()} <= {"ok", "skipped"}
+    assert torch.version.hip is None or "gfx9" in found["GPU"].detail
+
+
+def test_only_a_core_misfit_blocks(tmp_path, monkeypatch, sglang_loaded):
+    misfits = [plugin.Fit(feature, ("it changed",), True) for feature in plugin.FEATURES]
+    monkeypatch.setattr(plugin, "survey", lambda: misfits)
+    found = probe_here(tmp_path, "SGLang")
+    assert found["hook allocator"].status == "blocker"
+    assert found["hook server_args"].status == "warning"
+
+
+def test_the_trial_build_and_a_missing_compiler(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert probe_here(tmp_path, "kernel build")["kernel build"].status == "ok"
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    compiler = probe_here(tmp_path, "kernel build")["compiler"]
+    assert compiler.status == "blocker"
+    assert "Install g++" in compiler.fix
+
+
+@pytest.mark.parametrize(
+    ("torch_code", "said"),
+    [
+        ("raise OSError('libamdhip64.so is missing')", "libamdhip64.so is missing"),
+        ("import os; os.kill(os.getpid(), 9)", "crashed with status -9"),
+    ],
+)
+def test_a_broken_installation_still_gets_a_whole_report(torch_code, said, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [str(write(tmp_path, {"torch.py": torch_code})), *sys.path])
+    healthy, found = run_doctor()
+    assert not healthy
+    assert said in found["torch"].detail
+    assert said in found["SGLang"].detail
+    assert {"TileLang", "AITER", "DSA page size", "host memory", "memlock"} < set(found)
+
+
+def test_a_missing_sglang(tmp_path, monkeypatch):
+    monkeypatch.setattr(doctor_probe, "package_dir", lambda name: None)
+    assert probe_here(tmp_path, "SGLang")["SGLang"][1:3] == ("blocker", "not installed")
+
+
+def test_warnings_alone_exit_with_zero(monkeypatch):
+    monkeypatch.setattr(doctor, "probe", lambda: [Finding("ROCm", "skipped", "CUDA")])
+    monkeypatch.setattr(host, "check_host", lambda env: [Finding("a", "warning", "[b]", "do c")])
+    assert run_doctor()[0]
+    assert "[b]" in CliRunner().invoke(main, ["doctor"]).output
+    monkeypatch.setenv("SGLANG_PLUGINS", "another")
+    assert not run_doctor()[0]
+
+
+def test_pypis_aiter_is_told_from_amds(tmp_path, monkeypatch):
+    monkeypatch.setattr(packages, "package_dir", lambda name: tmp_path if name == "aiter" else None)
+    write(tmp_path, {"__init__.py": "", "map_aiter.py": ""})
+    found = by_check(packages.check_rocm_backends({"SGLANG_USE_AITER": "1"}))
+    assert (found["AITER"].status, found["TileLang"].status) == ("blocker", "blocker")
+    assert "pip uninstall aiter" in found["AITER"].fix
+    write(tmp_path, {"jit/core.py": "", "ops/__init__.py": ""})
+    found = by_check(packages.check_rocm_backends({}))
+    assert (found["AITER"].status, found["TileLang"].status) == ("ok", "warning")
+
+
+@pytest.mark.skipif(torch.version.hip is None, reason="only ROCm has page size 1")
+@pytest.mark.parametrize("triton", ["3.4.0+rocm7", "3.10.0"])
+@pytest.mark.parametrize(
+    "also", ["", "SGLANG_DSA_HIP_DISABLE_PRESHUFFLE", "AITER_ENABLE_AOT_GLUON_PA_MQA_LOGITS"]
+)
+@pytest.mark.parametrize("aiter", ["0", "1"])
+def test_the_page_size_is_sglangs(aiter, also, triton, monkeypatch, sglang_loaded):
+    from sglang.srt.layers.attention.dsa import utils
+
+    env = {"SGLANG_USE_AITER": aiter} | ({also: "1"} if also else {})
+    for name, value in env.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(utils.triton, "__version__", triton)
+    size = 64 if utils.aiter_can_use_preshuffle_paged_mqa.__wrapped__() else 1
+    assert packages.check_page_size(env, triton).detail.startswith(f"{size}, because")
+
+
+def test_ionic_nics_want_hugepages(tmp_path):
+    write(tmp_path, {"class/infiniband/ionic_0/node_type": "", "class/infiniband/mlx5_0/x": ""})
+    env = {"SGLANG_HUGEPAGE_SIZE": "2MB"}
+    found = by_check(host.check_host(env, tmp_path))
+    assert found["ionic NICs"].detail.startswith("ionic_0;")
+    assert "nr_hugepages" in found["ionic NICs"].fix
+    assert "nr_hugepages" in found["hugepages"].fix
+    pool = "kernel/mm/hugepages/hugepages-2048kB"
+    write(tmp_path, {f"{pool}/nr_hugepages": "1000", f"{pool}/free_hugepages": "1000"})
+    found = by_check(host.check_host(env, tmp_path))
+    assert (found["ionic NICs"].status, found["hugepages"].status) == ("ok", "ok")
+    found = by_check(host.check_host(env | {"HSA_USERPTR_FOR_PAGED_MEM": "0"}, tmp_path))
+    assert found["hugepages"].fix == "unset HSA_USERPTR_FOR_PAGED_MEM"
+
+
+def test_memory_limits(tmp_path):
+    write(tmp_path, {"fs/cgroup/memory.max": str(4 << 30)})
+    assert by_check(host.check_host({}, tmp_path))["host memory"].status == "blocker"
+    assert host.check_memlock(resource.RLIM_INFINITY, resource.RLIM_INFINITY).status == "ok"
+    assert host.check_memlock(1 << 23, resource.RLIM_INFINITY).fix == "ulimit -l unlimited"
+    assert "--ulimit memlock" in host.check_memlock(1 << 23, 1 << 23).fix
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_it_builds_the_kernel_and_reaches_host_memory():
+    _, found = run_doctor()
+    assert [found[check].status for check in ("GPU", "kernel build", "SGLang")] == ["ok"] * 3
+    assert "CPU" not in found["kernel build"].detail
+    assert "address on the GPU" in found["host address"].detail
