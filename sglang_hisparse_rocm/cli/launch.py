@@ -12,7 +12,16 @@ from sglang_hisparse_rocm.errors import HiSparseError
 from sglang_hisparse_rocm.installed import package_dir
 
 
-@click.command(options_metavar="")
+class _Launch(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            advice = f"SGLang's own flags go after --, as in: RECIPE -- {error.option_name} ..."
+            raise click.UsageError(f"{error.format_message()} {advice}", ctx) from None
+
+
+@click.command(cls=_Launch, options_metavar="")
 @click.argument("name", metavar="RECIPE [OPTIONS]", required=False)
 @click.argument("more_flags", metavar="[-- SGLANG FLAGS]", nargs=-1, type=click.UNPROCESSED)
 @click.option("--role", help="Which of the recipe's servers to start, such as prefill or decode.")
