@@ -24,6 +24,28 @@ HS_KERNEL(kRequestsPerLaunch) next_slots_kernel(const NextSlotsParams p) {
   p.slots[request] = page < 0 ? p.last_slots[request] + 1 : page * p.page_size;
 }
 
+// The same for a pair of SGLang's own pools, which page in step and keep their free lists here.
+struct NextWindowedSlotsParams {
+  int64_t* slots;
+  Indices last_slots, free_pages, free_window_pages;
+  int64_t* window_slots;  // by slot; null if the window is not paged
+  int64_t page_size;
+  int64_t first, count;
+  int32_t picks[kRequestsPerLaunch];  // from both free lists; negative while the last page has room
+};
+
+HS_KERNEL(kRequestsPerLaunch) next_windowed_slots_kernel(const NextWindowedSlotsParams p) {
+  if (thread_index() >= p.count) return;
+  const int request = p.first + thread_index(), pick = p.picks[thread_index()];
+  const int64_t last = p.last_slots[request];
+  const int64_t slot = pick < 0 ? last + 1 : p.free_pages[pick] * p.page_size;
+  p.slots[request] = slot;
+  if (p.window_slots) {
+    p.window_slots[slot] =
+        pick < 0 ? p.window_slots[last] + 1 : p.free_window_pages[pick] * p.page_size;
+  }
+}
+
 struct NewPages {
   int32_t host, buffer;  // negative unless the new entry is the first of such a page
 };
@@ -70,6 +92,10 @@ static int launch_next_slots(const NextSlotsParams& p, void* stream) {
   return launch<next_slots_kernel>({1, 1}, kRequestsPerLaunch, stream, p);
 }
 
+static int launch_next_windowed_slots(const NextWindowedSlotsParams& p, void* stream) {
+  return launch<next_windowed_slots_kernel>({1, 1}, kRequestsPerLaunch, stream, p);
+}
+
 static int launch_bind(const BindParams& p, void* stream) {
   return launch<bind_kernel>({int(p.count), 1}, kThreads, stream, p);
 }
@@ -77,4 +103,6 @@ static int launch_bind(const BindParams& p, void* stream) {
 }  // namespace hisparse
 
 HS_ENTRY(next_slots, hisparse::NextSlotsParams, hisparse::launch_next_slots)
+HS_ENTRY(next_windowed_slots, hisparse::NextWindowedSlotsParams,
+         hisparse::launch_next_windowed_slots)
 HS_ENTRY(bind_slots, hisparse::BindParams, hisparse::launch_bind)

@@ -38,6 +38,23 @@ def test_the_page_pool_hands_out_what_stock_does(sglang_loaded, page, rounds):
         lengths = ends
 
 
+@pytest.mark.parametrize("staged_frees", [False, True])
+def test_v4_decode_slots_are_those_of_sglangs_window_allocator(new_rig, staged_frees):
+    def run(rig):
+        logical = rig.allocator.logical_attn_allocator
+        leave_free(logical.swa_attn_allocator, 20 * 256)  # so that the two pools' pages differ
+        batch = [rig.admit(length) for length in (256, 100, 255, 512, 256)]
+        for pool in (logical.full_attn_allocator, logical.swa_attn_allocator):
+            pool.need_sort = staged_frees  # as on a PD server
+            pool.free(leave_free(pool, 256))
+        for _ in range(3):
+            assert rig.decode(batch)
+        return rig.request_pool.req_to_token, logical.full_to_swa_index_mapping
+
+    stock, ours = (run(new_rig(kind="v4", stock=stock)) for stock in (True, False))
+    assert all(map(torch.equal, stock, ours))
+
+
 @every_kind
 @pytest.mark.parametrize("short_pool", ["logical", "device", "host"])
 def test_a_failed_allocation_changes_nothing(new_rig, kind, short_pool):

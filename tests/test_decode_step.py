@@ -25,8 +25,9 @@ class Operators(TorchDispatchMode):
 
 
 def operators_of_a_step(rig, size):
-    """Half the requests grow their buffers, and all take a host page and are backed up."""
-    batch = [rig.admit(63 + i % 2 * 128) for i in range(size)]
+    """Half the requests grow their buffers, and all take a host page."""
+    ratio = rig.shape.compress_ratio
+    batch = [rig.admit((65 + i % 2 * 128) * ratio - 2) for i in range(size)]
     assert rig.decode(batch)
     step = rig.next_step(batch)
     with Operators() as operators:
@@ -35,14 +36,14 @@ def operators_of_a_step(rig, size):
     return operators.names
 
 
-@pytest.mark.parametrize("page", [1, 64])
-def test_a_step_has_no_tensor_work_per_request_and_reads_nothing_back(new_rig, page):
+@every_kind
+def test_a_step_has_no_tensor_work_per_request_and_reads_nothing_back(new_rig, kind):
     def few_and_many(stock):
-        shape = {"page_size": page, "pool_size": 8192, "max_requests": 32, "stock": stock}
-        return [operators_of_a_step(new_rig(**shape), size) for size in (2, 32)]
+        shape = {**kind, "pool_size": 2048, "layers": 1, "max_requests": 12, "stock": stock}
+        return [operators_of_a_step(new_rig(**shape), size) for size in (2, 12)]
 
     few, many = few_and_many(stock=True)
-    assert len(many) > len(few) + 30
+    assert len(many) > len(few) + 10
     assert READS_THE_DEVICE & set(many)
     few, many = few_and_many(stock=False)
     assert few == many

@@ -13,6 +13,7 @@ from sglang_hisparse_rocm.hooks.free_list import MAPPED, pages_of, refuse_double
 from sglang_hisparse_rocm.hooks.gates import Gates
 from sglang_hisparse_rocm.hooks.page_pool import PagePool, new_tokens
 from sglang_hisparse_rocm.hooks.patch import Patch
+from sglang_hisparse_rocm.ops import decode
 from sglang_hisparse_rocm.ops.upload import Indices, upload, upload_together
 
 
@@ -144,6 +145,12 @@ class V4Allocator(PageMapping, release.StockV4Allocator):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._adopt_device_pool()
+        logical = self.logical_attn_allocator
+        self._paged_pools, window = [logical.full_attn_allocator], None
+        if not getattr(logical, "swa_req_ring", False):  # a ring belongs to its request row
+            self._paged_pools.append(logical.swa_attn_allocator)
+            window = logical.full_to_swa_index_mapping
+        self._next_slots = decode.NextWindowedSlots(self._torch_device, self.page_size, window)
 
     def full_available_size(self) -> int:
         return min(self._logical_available(), self._room())
@@ -151,11 +158,21 @@ class V4Allocator(PageMapping, release.StockV4Allocator):
     def alloc_decode(
         self, seq_lens: torch.Tensor, seq_lens_cpu: torch.Tensor, last_loc: torch.Tensor
     ) -> torch.Tensor | None:
-        # When only the window pool is short, SGLang fails but keeps the full pool's pages.
-        opening = np.count_nonzero(seq_lens_cpu.numpy() % self.page_size == 1)
-        if opening * self.page_size > self.logical_attn_allocator.available_size():
-            return None
-        return super().alloc_decode(seq_lens, seq_lens_cpu, last_loc)
+        """In one launch. Stock takes four, and loses full pages when the window pool is short."""
+        lengths = seq_lens_cpu.numpy()
+        (opening,) = (lengths % self.page_size == 1).nonzero()
+        picks = np.full(len(lengths), decode.NO_PAGE, np.int32)
+        if count := len(opening):
+            if count * self.page_size > self.logical_attn_allocator.available_size():
+                return None
+            picks[opening] = np.arange(count)
+            for pool in self._paged_pools:
+                if count > pool.free_pages.numel():
+                    pool.merge_and_sort_free()
+        slots = self._next_slots(last_loc, [pool.free_pages for pool in self._paged_pools], picks)
+        for pool in self._paged_pools if count else ():
+            pool.free_pages = pool.free_pages[count:]
+        return slots
 
     def _logical_available(self) -> int:
         return self.logical_attn_allocator.full_available_size()

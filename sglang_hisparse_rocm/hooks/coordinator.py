@@ -80,10 +80,13 @@ class Coordinator(stock.HiSparseCoordinator):
     ) -> None:
         self._allocator.drop_temporary_slots(out_cache_loc)
         rows, lengths = req_pool_indices_cpu.numpy(), seq_lens_cpu.numpy()
-        stream, new_pages = stock.device_module.current_stream(), self._step.grow(rows, lengths)
-        self._step.bind(stream, req_pool_indices, seq_lens, out_cache_loc, new_pages)
+        if self.compress_ratio == 1 or np.count_nonzero(lengths % self.compress_ratio == 0):
+            new_pages = self._step.grow(rows, lengths)
+            stream = stock.device_module.current_stream()
+            self._step.bind(stream, req_pool_indices, seq_lens, out_cache_loc, new_pages)
+        self.ledger.lengths[rows] = lengths
         if len(unsaved := self._step.unsaved_entries(rows, lengths)):
-            self._start_backup(stream, unsaved)
+            self._start_backup(unsaved)
 
     def release_request(self, req: Any) -> None:
         row, ledger = release.row_of(req), self.ledger
@@ -135,10 +138,10 @@ class Coordinator(stock.HiSparseCoordinator):
             slots[hot:] = np.roll(slots[hot:], -newest_offset)
         return slots
 
-    def _start_backup(self, schedule_stream: Any, entries: PerRequest) -> None:
+    def _start_backup(self, entries: PerRequest) -> None:
         """Copy after the forward that wrote the rows. The next forward waits for the copy."""
         stream = self.decode_backup_stream
-        stream.wait_stream(schedule_stream)
+        stream.wait_stream(stock.device_module.current_stream())
         if self.decode_producer_stream is not None:
             stream.wait_stream(self.decode_producer_stream)
         self._step.back_up(stream, entries)

@@ -55,17 +55,19 @@ class DecodeStep:
         if len(for_buffer):
             new_pages[for_buffer, 1] = device.take(len(for_buffer))
             ledger.buffer_sizes[rows[for_buffer]] += ledger.page_size
-        ledger.lengths[rows] = lengths
         return new_pages
 
     def unsaved_entries(self, rows: Indices, lengths: Indices) -> decode.PerRequest:
         """The row and position of each entry that the previous forward completed."""
-        entries, phase = np.divmod(lengths - 1, self._ledger.compress_ratio)
-        every = np.empty((len(rows), 2), np.int32)
-        every[:, 0], every[:, 1] = rows, entries - 1
-        unsaved = (phase == 0) & ~self._is_backed_up[rows]
+        ratio, unsaved = self._ledger.compress_ratio, ~self._is_backed_up[rows]
         self._is_backed_up[rows] = False
-        return every.compress(unsaved, axis=0)
+        if ratio > 1:
+            unsaved &= lengths % ratio == 1
+        rows = rows[unsaved]
+        entries = np.empty((len(rows), 2), np.int32)
+        if len(rows):
+            entries[:, 0], entries[:, 1] = rows, (lengths[unsaved] - 1 - ratio) // ratio
+        return entries
 
 
 def _layers(coordinator: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:

@@ -64,6 +64,29 @@ class NextSlots(_Kernel):
         return slots
 
 
+class NextWindowedSlots(_Kernel):
+    def __init__(self, device: torch.device, page_size: int, window: torch.Tensor | None) -> None:
+        """`window` maps slots to those of a second pool, if there is one."""
+        super().__init__(jit.load("bind.cu", jit.target_of(device)), "next_windowed_slots", device)
+        self._kept_alive = window
+        self._fields = 0 if window is None else window.data_ptr(), page_size
+
+    def __call__(
+        self, last_slots: torch.Tensor, free_lists: Sequence[torch.Tensor], picks: PerRequest
+    ) -> torch.Tensor:
+        """As `NextSlots`, but a request's new pages are item `picks[request]` of each list."""
+        slots = torch.empty(len(picks), dtype=torch.int64, device=last_slots.device)
+        fields = (
+            slots.data_ptr(),
+            *jit.indices_fields(last_slots),
+            *jit.indices_fields(free_lists[0]),
+            *jit.indices_fields(free_lists[-1]),
+            *self._fields,
+        )
+        self._launch(torch.cuda.current_stream() if self._on_gpu else None, fields, picks)
+        return slots
+
+
 class Bind(_Kernel):
     def __init__(
         self, tables: Tables, mapping: torch.Tensor, page_size: int, compress_ratio: int
