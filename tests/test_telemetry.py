@@ -44,6 +44,7 @@ class Server:
         }
         with mock.patch.object(metrics_reporter, "get_parallel", create=True):
             self.reporter = reporter(**{f.name: 0 for f in dataclasses.fields(reporter)} | known)
+        self.reporter.decode_log_interval = INTERVAL  # one release reads the raw arguments
         for unrelated in ("_calculate_utilization", "_update_lora_metrics", "_log_hicache_stats"):
             setattr(self.reporter, unrelated, mock.Mock())
 

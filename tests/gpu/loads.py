@@ -48,6 +48,9 @@ def overload_plan():
             "max_new_tokens": rng.choice([1, 2, 30, 70, 140]),
             "ignore_eos": rng.random() < 0.5,  # SGLang admits the two kinds by different rules
         }
+        if number >= OVERLOAD_REQUESTS - 50:  # a crowd that fits, then outgrows the pool
+            plan |= {"prompt_tokens": rng.randint(200, 300), "max_new_tokens": 300}
+            plan["ignore_eos"] = False
         if number % 10 == 3:  # catches requests in the queue, in prefill and in staging
             plan |= {"abort_after_s": rng.uniform(0.05, 3), "max_new_tokens": 400}
         elif number % 10 == 8:

@@ -193,6 +193,7 @@ def test_a_decode_server_survives_a_retraction(new_rig, kind):
             with (
                 server_settings(**decode_role()) as arguments,
                 mock.patch.multiple(schedule_batch, **no_prefix_cache),
+                mock.patch.object(schedule_batch.Req, "reset_for_retract"),
             ):
                 wants_arguments = stock(type(batch).retract_decode).__code__.co_argcount > 1
                 retracted, _, failed = batch.retract_decode(*[arguments] * wants_arguments)
