@@ -55,6 +55,7 @@ class HiSparseConfig(BaseModel):
     device_buffer_size: WholeNumber = Field(default=4096, ge=1, le=1 << 21)
     host_to_device_ratio: WholeNumber = Field(default=2, ge=1, le=1024)
     swap_in_block_size: WholeNumber = Field(default=960, ge=1, le=1024)
+    unified_kv: bool = False  # the plugin's own key; SGLang keeps it and does not read it
 
     def gave(self, key: str) -> bool:
         return key in self.model_fields_set

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -21,7 +22,8 @@ class Stock:
     unstaged_algorithms: frozenset[str]  # accepted, but the staging queue raises on them
     v4_needs_mooncake: bool
     draft_needs_mooncake: bool
-    mori_registers_host_memory: bool
+    unified_kv_misfits: Callable[[], list[str]]  # slow: it imports the attention backend
+    mori_registers_host_memory: bool  # by itself, or through `hooks.mori`
     prefill_role_translates_slots: bool
     drops_pooled_index_tail: bool
 
@@ -41,6 +43,7 @@ class Launch:
     prefill_backend: str | None
     decode_backend: str | None
     unified_kv: bool
+    unified_kv_fp8: bool
     radix_cache: bool
     mixed_chunk: bool
     role: str  # "null" (colocated), "prefill" or "decode"

@@ -26,6 +26,7 @@ def find_problems(launch: Launch, parsed: ParsedConfig) -> list[Problem]:
         *parsed.problems,
         *_buffer(launch, parsed),
         *_model(launch),
+        *_unified_kv(launch, parsed),
         *_scheduling(launch),
         *_backends(launch),
         *_speculation(launch, parsed),
@@ -93,10 +94,28 @@ def _model(launch: Launch) -> Iterator[Problem]:
     if launch.context_length >= longest:
         cause = f"{launch.context_length} is past the swap-in kernel's limit"
         yield Problem("--context-length", cause, f"--context-length {longest // 2}")
-    if launch.family == "v4" and launch.unified_kv:
-        cause = "unified_kv_triton has no separate pool of compressed KV for HiSparse to swap into"
-        fix = f"set SGLANG_HACK_FLASHMLA_BACKEND=triton (the packed layout), or {_DROP_HISPARSE}"
-        yield Problem("SGLANG_HACK_FLASHMLA_BACKEND", cause, fix)
+
+
+def _unified_kv(launch: Launch, parsed: ParsedConfig) -> Iterator[Problem]:
+    """Speculation and transfer backends are refused by the rules for every DeepSeek-V4 launch."""
+    key, variable = subject_of("unified_kv"), "SGLANG_HACK_FLASHMLA_BACKEND"
+    in_use, packed = launch.family == "v4" and launch.unified_kv, f"set {variable}=triton"
+    if not parsed.config.unified_kv:
+        if in_use:
+            cause = "HiSparse on the unified_kv_triton layout is experimental, and off by default"
+            opt_in = 'add "unified_kv": true to --hisparse-config (SGLang 1.0.1)'
+            yield Problem(variable, cause, f"{packed} (the packed layout), or {opt_in}")
+    elif launch.family != "v4" or not launch.rocm:
+        yield Problem(key, "only DeepSeek-V4 on ROCm has a unified KV layout", "remove the key")
+    elif misfits := launch.stock.unified_kv_misfits():
+        cause = f"the installed SGLang cannot run HiSparse on the unified layout: {misfits[0]}"
+        yield Problem(key, cause, f"install SGLang 1.0.1, or remove the key and {packed}")
+    elif not in_use:
+        fix = f"set {variable}=unified_kv_triton, or remove the key"
+        yield Problem(key, "is true, but SGLang is set to the packed layout", fix)
+    elif launch.unified_kv_fp8:
+        cause = "HiSparse swaps BF16 unified rows, not the two pools of the FP8 layout"
+        yield Problem("SGLANG_DSV4_UNIFIED_KV_FP8", cause, "unset it, on the prefill server too")
 
 
 def _scheduling(launch: Launch) -> Iterator[Problem]:

@@ -35,6 +35,7 @@ class Deployment:
     kv_budget: int | None = None  # of one rank; estimated from the weights if not given
     max_total_tokens: int | None = None
     nodes: int | None = None  # as few as hold `tp` GPUs, if not given
+    unified_kv: bool = False  # DeepSeek-V4's unified layout
 
     @property
     def ranks_per_node(self) -> int:

@@ -212,7 +212,7 @@ STOCK_ACCEPTS = {
     ),
     "V4 on NIXL": ("dsv4", [*DECODE, "nixl"], "backend", "mooncake"),
     "draft on NIXL": ("glm5", [*DECODE, "nixl", *eagle()], "backend", "mooncake"),
-    "MoRI": ("glm5", [*DECODE, "mori"], "backend", "mooncake"),
+    "V4 on MoRI": ("dsv4", [*DECODE, "mori"], "backend", "mooncake"),
     "prefill role": ("glm5", ["--disaggregation-mode", "prefill"], "hisparse", "on decode"),
 }
 
@@ -255,6 +255,9 @@ def test_a_pooled_index(tmp_path, page_64):
 
 
 def test_a_fault_that_sglang_has_fixed_is_not_refused(monkeypatch):
+    monkeypatch.setattr(adapter.mori, "fits", lambda: False)
+    (problem,) = refusal(*ON, *DECODE, "mori")
+    assert "GPU memory" in problem.cause
     source = adapter.sglang_source
     fixed = lambda pattern: source(pattern) + "kv_data_mem_kinds" * ("mori" in pattern)  # noqa: E731
     monkeypatch.setattr(adapter, "sglang_source", fixed)

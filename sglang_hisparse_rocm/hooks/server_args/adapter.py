@@ -8,6 +8,7 @@ import sys
 from typing import Any
 
 from sglang_hisparse_rocm.geometry import Geometry
+from sglang_hisparse_rocm.hooks import mori, unified_kv
 from sglang_hisparse_rocm.installed import sglang_source
 from sglang_hisparse_rocm.launch_facts import Family, Launch, Stock
 from sglang_hisparse_rocm.node_memory import read_node_memory
@@ -38,7 +39,8 @@ def read_launch(server_args: Any, resolved: bool = True) -> Launch:
         kv_cache_dtype=args.kv_cache_dtype,
         prefill_backend=args.dsa_prefill_backend,
         decode_backend=args.dsa_decode_backend,
-        unified_kv=on_rocm() and _setting("SGLANG_HACK_FLASHMLA_BACKEND") == "unified_kv_triton",
+        unified_kv=_unified_kv(),
+        unified_kv_fp8=bool(_setting("SGLANG_DSV4_UNIFIED_KV_FP8")),
         # Resolution turns the radix cache off in a decode server.
         radix_cache=not args.disable_radix_cache
         and (resolved or args.disaggregation_mode != "decode"),
@@ -71,6 +73,7 @@ def read_deployment(server_args: Any) -> Deployment | None:
         mem_fraction=args.mem_fraction_static,
         max_total_tokens=args.max_total_tokens,
         nodes=args.nnodes,
+        unified_kv=_unified_kv() and _family(model.hf_config) == "v4",
     )
 
 
@@ -105,8 +108,9 @@ def read_stock(kv_cache_dtype: str) -> Stock:
         ),
         v4_needs_mooncake=draft_needs_mooncake or "HiSparse direct PD transfer currently" in decode,
         draft_needs_mooncake=draft_needs_mooncake,
-        mori_registers_host_memory="kv_data_mem_kinds"
-        in sglang_source("srt/disaggregation/mori/*.py"),
+        unified_kv_misfits=unified_kv.misfits,
+        mori_registers_host_memory=mori.fits()
+        or "kv_data_mem_kinds" in sglang_source("srt/disaggregation/mori/*.py"),
         prefill_role_translates_slots="hisparse" in sglang_source("srt/disaggregation/prefill.py"),
         drops_pooled_index_tail="kpool" not in coordinator
         and "index_kpool" in sglang_source("srt/configs/model_config.py"),
@@ -121,6 +125,10 @@ def _backends(kv_cache_dtype: str) -> tuple[str, ...]:
     if on_rocm():
         allowed |= {ROCM_DEFAULT_BACKEND, "aiter"}
     return tuple(sorted(allowed, key=lambda backend: (backend != default, backend)))
+
+
+def _unified_kv() -> bool:
+    return on_rocm() and _setting("SGLANG_HACK_FLASHMLA_BACKEND") == "unified_kv_triton"
 
 
 def _family(hf_config: Any) -> Family:
