@@ -39,6 +39,8 @@ FEATURES = (
     Feature("logprobs", "requested token logprobs"),
     Feature("telemetry", "hit rates in the log and in Prometheus"),
     Feature("backports", "later releases' fixes to HiSparse call sites"),
+    Feature("unified_kv", "opt-in for DeepSeek-V4's unified KV layout"),
+    Feature("mori", "host pool registered with MoRI as host memory"),
 )
 
 
