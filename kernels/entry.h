@@ -27,7 +27,9 @@ struct Table {
   int64_t stride;  // in elements
 
   // Both factors fit 32 bits, which makes the 64-bit offset one instruction.
-  HS_DEVICE T* operator[](int64_t row) const { return data + int64_t{int32_t(row)} * int32_t(stride); }
+  HS_DEVICE T* operator[](int64_t row) const {
+    return data + int64_t{int32_t(row)} * int32_t(stride);
+  }
 };
 
 }  // namespace hisparse

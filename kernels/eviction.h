@@ -18,7 +18,8 @@ struct Usage {
 
   uint32_t bits;
 
-  // Stored XOR the slot's index: SGLang resets the table to 0, 1, 2, ..., which then means "unused".
+  // Stored XOR the slot's index: SGLang resets the table to 0, 1, 2, ..., which then means
+  // "unused".
   static HS_DEVICE Usage decode(uint32_t stored, int slot) { return {stored ^ slot}; }
   HS_DEVICE uint16_t encode(int slot) const { return bits ^ slot; }
 
@@ -38,29 +39,21 @@ struct Usage {
   }
 };
 
-// Idle slots worth more than `level` stay, and so do the first `ties_kept` that are worth `level`.
-struct Cutoff {
-  int level, ties_kept;
-};
-
-// Every wave finds this for itself, which saves a barrier. Level 0 takes what remains, so
-// `idle_slots[0]` need not be counted.
-HS_DEVICE Cutoff find_cutoff(const uint32_t (&idle_slots)[kWorthLevels], uint32_t keep) {
-  constexpr int kLevelsPerLane = kWorthLevels / kWaveSize;
-  const int top = kWorthLevels - 1 - lane_index() * kLevelsPerLane;  // lanes go down the levels
-  uint32_t counts[kLevelsPerLane], sum = 0;
+// The lowest level at which, with those below it, there are `needed` idle slots; kWorthLevels - 1
+// if there are too few in all. Every wave finds it for itself, which saves a barrier.
+HS_DEVICE int find_cutoff(const uint32_t (&idle_slots)[kWorthLevels], uint32_t needed) {
+  constexpr int kOwnLevels = kWorthLevels / kWaveSize;
+  uint32_t counts[kOwnLevels], sum = 0;
   HS_UNROLL
-  for (int i = 0; i < kLevelsPerLane; ++i) sum += counts[i] = idle_slots[top - i];
-
-  uint32_t above = wave_running_sum(sum) - sum, found = 0;
-  const int lane = popcount(ballot(above <= keep)) - 1;
+  for (int i = 0; i < kOwnLevels; ++i) sum += counts[i] = idle_slots[lane_index() * kOwnLevels + i];
+  uint32_t below = wave_running_sum(sum) - sum;
+  int levels = 0;
   HS_UNROLL
-  for (int i = 0; i < kLevelsPerLane; ++i) {
-    if (above <= keep) found = pack(top - i, keep - above);
-    above += counts[i];
+  for (int i = 0; i < kOwnLevels; ++i) {
+    levels += popcount(ballot(below < needed));
+    below += counts[i];
   }
-  found = shuffle(found, lane);
-  return {low_of(found), high_of(found)};
+  return levels - 1;
 }
 
 }  // namespace hisparse

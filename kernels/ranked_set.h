@@ -51,7 +51,8 @@ class RankedSet {
   // Takes any value: those past the capacity fall on a word that stays empty.
   HS_DEVICE Entry find(uint32_t value) const {
     const Word word = words[(value < kCapacity ? value : kCapacity) / 32];
-    return {(word.members & bit(value)) != 0, word.before + popcount(word.members & (bit(value) - 1))};
+    return {(word.members & bit(value)) != 0,
+            word.before + popcount(word.members & (bit(value) - 1))};
   }
 
  private:

@@ -7,8 +7,9 @@
 //   barrier()                 the whole workgroup; orders its LDS and global accesses
 //   ballot(), shuffle*()      the whole wave must take part
 //   lds<T>()                  the workgroup's one uninitialised T
-//   lds_or(), _add(), _swap() atomic within the workgroup
+//   lds_or(), lds_add()       atomic within the workgroup
 //   count()                   relaxed atomic add across the device
+//   take_ticket()             atomic increment that acquires and releases across the device
 //   load_once()               a load that should not displace cached data
 //   launch<kernel, ...>()     enqueue; returns 0 or a status for status_text()
 #pragma once
@@ -62,6 +63,11 @@ HS_DEVICE LaneMask ballot(bool vote) { return __ballot(vote); }
 HS_DEVICE uint32_t shuffle(uint32_t value, int lane) { return __shfl(value, lane); }
 HS_DEVICE uint32_t shuffle_up(uint32_t value, int by) { return __shfl_up(value, by); }
 
+// Agent scope, because each of the card's dies has an L2 of its own.
+HS_DEVICE uint32_t take_ticket(uint32_t* counter) {
+  return __hip_atomic_fetch_add(counter, 1u, __ATOMIC_ACQ_REL, __HIP_MEMORY_SCOPE_AGENT);
+}
+
 template <class T>
 HS_DEVICE T load_once(const T* from) {
   return __builtin_nontemporal_load(from);
@@ -98,6 +104,12 @@ HS_DEVICE LaneMask ballot(bool vote) { return __ballot_sync(~0u, vote); }
 HS_DEVICE uint32_t shuffle(uint32_t value, int lane) { return __shfl_sync(~0u, value, lane); }
 HS_DEVICE uint32_t shuffle_up(uint32_t value, int by) { return __shfl_up_sync(~0u, value, by); }
 
+HS_DEVICE uint32_t take_ticket(uint32_t* counter) {
+  uint32_t ticket;
+  asm volatile("atom.acq_rel.gpu.add.u32 %0, [%1], 1;" : "=r"(ticket) : "l"(counter) : "memory");
+  return ticket;
+}
+
 template <class T>
 HS_DEVICE T load_once(const T* from) {
   return __ldcs(from);
@@ -120,12 +132,6 @@ int launch(Grid groups, int threads, void* stream, Params params) {
       return status;
   }
   void* arguments[] = {&params};
-#ifdef HS_PDL_WAIT
-  cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
-  early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{dim3(groups.x, groups.y), dim3(threads), kBytes, static_cast<cudaStream_t>(stream), &early, 1};
-  return cudaLaunchKernelExC(&config, entry, arguments);
-#endif
   return cudaLaunchKernel(entry, dim3(groups.x, groups.y), dim3(threads), arguments, kBytes,
                           static_cast<cudaStream_t>(stream));
 }
@@ -154,6 +160,7 @@ inline uint32_t shuffle(uint32_t value, int lane) { return cpu::workgroup().shar
 inline int popcount(uint32_t bits) { return __builtin_popcount(bits); }
 inline int popcount(LaneMask bits) { return __builtin_popcountll(bits); }
 inline int leading_zeros(uint32_t bits) { return __builtin_clz(bits); }
+inline uint32_t take_ticket(uint32_t* counter) { return (*counter)++; }
 inline void count(int64_t* counter, int amount) { *counter += amount; }
 
 inline uint32_t shuffle_up(uint32_t value, int by) {
@@ -170,7 +177,6 @@ inline LaneMask ballot(bool vote) {
 
 // Lanes are fibers of one thread, so plain accesses are atomic.
 inline uint32_t lds_or(uint32_t* word, uint32_t bits) { return std::exchange(*word, *word | bits); }
-inline int32_t lds_swap(int32_t* word, int32_t value) { return std::exchange(*word, value); }
 inline uint32_t lds_add(uint32_t* word, uint32_t by) { return std::exchange(*word, *word + by); }
 
 template <class T>
@@ -210,7 +216,6 @@ HS_DEVICE int popcount(uint32_t bits) { return __popc(bits); }
 HS_DEVICE int popcount(LaneMask bits) { return __popcll(bits); }
 HS_DEVICE int leading_zeros(uint32_t bits) { return __clz(bits); }
 HS_DEVICE uint32_t lds_or(uint32_t* word, uint32_t bits) { return atomicOr(word, bits); }
-HS_DEVICE int32_t lds_swap(int32_t* word, int32_t value) { return atomicExch(word, value); }
 HS_DEVICE uint32_t lds_add(uint32_t* word, uint32_t by) { return atomicAdd(word, by); }
 
 HS_DEVICE void count(int64_t* counter, int amount) {

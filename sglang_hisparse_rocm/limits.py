@@ -3,7 +3,7 @@
 from sglang_hisparse_rocm.errors import HiSparseError
 
 MAX_TOP_K = 2048
-MAX_BUFFER_SLOTS = 32768
+MAX_BUFFER_SLOTS = 16384
 # In KV entries. Twice 1M, because SGLang's tables are a little wider than the context.
 MAX_CONTEXT = 1 << 21
 

@@ -58,6 +58,13 @@ def survey() -> list[Fit]:
     return [_fit(feature) for feature in FEATURES]
 
 
+def is_active() -> bool:
+    """Whether SGLang has applied every core patch in this process."""
+    return all(
+        patch.is_applied() for feature in FEATURES if feature.core for patch in feature.patches()
+    )
+
+
 def register() -> None:
     """Install the plugin, or leave SGLang untouched and say why."""
     try:

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
+from sglang_hisparse_rocm.limits import MAX_BUFFER_SLOTS, MAX_CONTEXT, MAX_TOP_K
 from sglang_hisparse_rocm.ops import jit, reference, shapes, swap_in
 from sglang_hisparse_rocm.ops.rows import V4_PACKED, RowLayout
-from sglang_hisparse_rocm.ops.swap_in import Buffers, Plan, Selection
+from sglang_hisparse_rocm.ops.swap_in import Buffers, Outputs, Plan, Pools, Selection
 
 POISON = -77
 HOST_ROWS = 1 << 12  # positions share host rows, which keeps a long context small
@@ -29,7 +30,7 @@ RAGGED = Shape(37, 83, 1100, RowLayout(656))  # less than a wave's worth, and no
 FULL = Shape(96, 96, 70_000, RowLayout(1024))  # every slot is needed in every step
 SEVERAL_WAVES = Shape(300, 700, 40_000, V4_PACKED)
 DEPLOYED = Shape(2048, 4096, (1 << 20) + 64, RowLayout(576))
-LARGEST = Shape(2048, 32768, 1 << 21, RowLayout(1152))
+LARGEST = Shape(MAX_TOP_K, MAX_BUFFER_SLOTS, MAX_CONTEXT, RowLayout(1152))
 
 
 class Case:
@@ -124,21 +125,32 @@ def moved(value, device):
 
 
 def check_against_reference(shape, seed, target=None, device="cpu", steps=6):
+    """Steps take turns: one launch, two launches, and a plan that is then replayed."""
     case = Case(shape, seed)
     target = target or jit.target_of(torch.device(device))
     buffers, pool, counters = (moved(x, device) for x in (case.buffers, case.pool, case.counters))
-    host = case.host if device == "cpu" else case.host.pin_memory()
+    pools = Pools(case.host if device == "cpu" else case.host.pin_memory(), pool, shape.layout)
     for step in range(steps):
         selection = case.next_selection()
         expected_rows, expected_plan = case.outputs(len(selection.positions))
         given, rows, plan = (moved(x, device) for x in (selection, expected_rows, expected_plan))
 
-        swap_in.resolve(given, buffers, rows, plan, counters, target)
-        swap_in.fetch(plan, host, pool, shape.layout, None, beside_compute=step % 2, target=target)
+        tickets = torch.zeros(len(rows), dtype=torch.int32, device=device)
+        outputs = Outputs(rows, plan, counters, tickets)
+        card = replace(target, compute_units=[target.compute_units, 3, 70][step % 3])
 
-        threads = shapes.resolve_threads(target, shape.slots)
-        reference.resolve(selection, case.buffers, expected_rows, expected_plan, case.counters, threads)
-        reference.fetch(expected_plan, case.host, case.pool, shape.layout)
+        swap_in.swap_in(given, buffers, pools, outputs, copy=step % 3 != 2, target=card)
+        if step % 3 == 2:
+            swap_in.replay(plan, pools, given.real_batch, card)
+
+        reference.swap_in(
+            selection,
+            case.buffers,
+            Pools(case.host, case.pool, shape.layout),
+            Outputs(expected_rows, expected_plan, case.counters, tickets),
+            shapes.swap_in_threads(target, shape.slots),
+        )
+        assert not tickets.any(), f"tickets were left drawn in step {step}"
         for name, got, expected in [
             ("selected rows", rows, expected_rows),
             ("slot positions", buffers.positions, case.buffers.positions),

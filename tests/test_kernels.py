@@ -15,13 +15,13 @@ both_widths = pytest.mark.parametrize("lanes", [64, 32])
 @settings(max_examples=12)
 @given(seed=st.integers(0, 1 << 32))
 def test_small_shapes_match_the_reference(shape, lanes, seed):
-    check_against_reference(shape, seed, Target(lanes=lanes, compute_units=12), steps=12)
+    check_against_reference(shape, seed, Target(lanes=lanes, compute_units=16), steps=12)
 
 
 @both_widths
 @pytest.mark.parametrize("shape", [DEPLOYED, LARGEST], ids=str)
 def test_large_shapes_match_the_reference(shape, lanes):
-    check_against_reference(shape, lanes, Target(lanes=lanes, compute_units=64))
+    check_against_reference(shape, lanes, Target(lanes=lanes, compute_units=16))
 
 
 @pytest.mark.gpu

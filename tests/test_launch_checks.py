@@ -200,7 +200,7 @@ STOCK_ACCEPTS = {
     "small default buffer": ("glm5", config(top_k=512), "size", "4096"),
     "buffer off the page": ("glm5", config(device_buffer_size=4100), "size", "4160"),
     "V4 buffer off the page": ("dsv4", config(device_buffer_size=2080), "size", "2112"),
-    "huge buffer": ("glm5", config(device_buffer_size=40000), "size", "32768"),
+    "huge buffer": ("glm5", config(device_buffer_size=40000), "size", "16384"),
     "V4 speculation": ("dsv4", eagle(), "algorithm", "remove"),
     "draft tokens": ("glm5", eagle(9), "draft-tokens", "tokens 8"),
     "draft rows": ("glm5", [*eagle(), "--max-running-requests", 4096], "requests", "2048"),
@@ -233,7 +233,7 @@ def test_launches_that_stock_accepts_and_cannot_serve(case, page_64):
         ("glm5", [*DECODE, "nixl"]),
         ("glm5", [*DECODE, "mooncake", *eagle()]),
         ("dsv4", [*DECODE, "mooncake"]),
-        ("dsv32", config(device_buffer_size=32768)),
+        ("dsv32", config(device_buffer_size=16384)),
     ],
 )
 def test_their_sound_neighbours_start(model, flags, page_64):

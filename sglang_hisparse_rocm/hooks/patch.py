@@ -54,6 +54,11 @@ class Patch:
             if not _accepts(ours, theirs)
         ]
 
+    def is_applied(self) -> bool:
+        """Also true where there is nothing to patch."""
+        found = self.find()
+        return found is None or found is not stock(found)
+
     def register(self) -> None:
         """Hand the patch to SGLang's registry, which applies it."""
         from sglang.srt.plugins.hook_registry import HookRegistry, HookType

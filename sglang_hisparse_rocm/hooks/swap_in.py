@@ -18,14 +18,15 @@ from sglang_hisparse_rocm.hooks.patch import Patch
 from sglang_hisparse_rocm.ops import jit, swap_in
 from sglang_hisparse_rocm.ops.host_memory import device_address
 from sglang_hisparse_rocm.ops.rows import V4_PACKED, RowLayout
-from sglang_hisparse_rocm.ops.swap_in import Buffers, Plan, Selection
+from sglang_hisparse_rocm.ops.swap_in import Buffers, Outputs, Plan, Pools, Selection
 
 
 @dataclass
 class _Scratch:
     """What a coordinator's layers need beside SGLang's own tables."""
 
-    plan: Plan  # layers run one after another, so they share it
+    plan: Plan  # layers run one after another, so they share this and the tickets
+    tickets: torch.Tensor
     counters: torch.Tensor  # [layers, len(swap_in.COUNTERS)]
 
 
@@ -38,11 +39,17 @@ def prepare(coordinator: Any) -> torch.Tensor:
     usage = coordinator.lru_slots[0]
     if not getattr(coordinator, "is_m3_hisparse", False):
         target, context = jit.target_of(usage.device), coordinator.req_to_host_pool.shape[1]
-        packed = coordinator.item_size_bytes == V4_PACKED.row_bytes
-        swap_in.build_resolve(target, coordinator.top_k, coordinator.device_buffer_size, context)
-        swap_in.build_fetch(target, RowLayout(coordinator.item_size_bytes, packed))
+        layout = _layout(
+            coordinator.item_size_bytes, coordinator.item_size_bytes == V4_PACKED.row_bytes
+        )
+        swap_in.build(target, layout, coordinator.top_k, coordinator.device_buffer_size, context)
         device_address(coordinator.mem_pool_host.kv_buffer[0], usage.device)
     return counters_of(coordinator.lru_slots, coordinator.top_k)
+
+
+def has_plans() -> bool:
+    """Whether the installed SGLang records and replays miss plans."""
+    return _REPLAY.find() is not None
 
 
 def counters_of(lru_slots: torch.Tensor, top_k: int) -> torch.Tensor:
@@ -53,12 +60,17 @@ def counters_of(lru_slots: torch.Tensor, top_k: int) -> torch.Tensor:
 def _scratch_for(usage: torch.Tensor, batch: int, top_k: int) -> _Scratch:
     storage = usage.untyped_storage()
     scratch = _scratch.get(storage)
-    if scratch is None or len(scratch.plan.counts) < batch or scratch.plan.host_rows.shape[1] < top_k:
+    if (
+        scratch is None
+        or len(scratch.plan.counts) < batch
+        or scratch.plan.host_rows.shape[1] < top_k
+    ):
         jit.refuse_under_capture(usage.device.type, "allocate its plan")
-        layers = storage.nbytes() // usage.nbytes
+        layers, rows = storage.nbytes() // usage.nbytes, max(batch, len(usage))
         with torch.inference_mode(False):
             scratch = _scratch[storage] = _Scratch(
-                Plan.empty(max(batch, len(usage)), top_k, usage.device),
+                Plan.empty(rows, top_k, usage.device),
+                usage.new_zeros(rows, dtype=torch.int32),
                 usage.new_zeros(layers, len(swap_in.COUNTERS), dtype=torch.int64),
             )
     return scratch
@@ -95,20 +107,19 @@ def _swap_in_for(packed: bool) -> Callable[..., None]:
             passed = locals()
             return original(**{name: passed[name] for name in _names(original)})
 
-        batch = len(top_k_tokens)
-        scratch = _scratch_for(lru_slots, batch, num_top_k)
+        scratch = _scratch_for(lru_slots, len(top_k_tokens), num_top_k)
         plan = scratch.plan
         if miss_src is not None and miss_dst is not None and miss_count is not None:
             plan = Plan(miss_src, miss_dst, miss_count)
-        swap_in.resolve(
+        counters = scratch.counters[lru_slots.storage_offset() // lru_slots.numel()]
+        tables = device_buffer_tokens, device_buffer_locs, lru_slots, host_cache_locs
+        swap_in.swap_in(
             Selection(num_top_k, top_k_tokens, req_pool_indices, seq_lens, num_real_reqs),
-            Buffers(hot_buffer_size, device_buffer_tokens, device_buffer_locs, lru_slots, host_cache_locs),
-            top_k_device_locs,
-            plan,
-            scratch.counters[lru_slots.storage_offset() // lru_slots.numel()],
+            Buffers(hot_buffer_size, *tables),
+            Pools(host_cache, device_buffer, _layout(item_size_bytes, packed)),
+            Outputs(top_k_device_locs, plan, counters, scratch.tickets),
+            copy=not skip_io,
         )
-        if not skip_io:
-            swap_in.fetch(plan.first(batch), host_cache, device_buffer, _layout(item_size_bytes, packed))
 
     return load_cache_to_device_buffer
 
@@ -130,8 +141,8 @@ def replay_plan(
 ) -> None:
     """Fetch an anchor layer's misses for a layer that shares its index, beside the compute."""
     if not skip_io:
-        plan, layout = Plan(miss_src, miss_dst, miss_count), _layout(item_size_bytes, is_dsv4_layout)
-        swap_in.fetch(plan, host_cache, device_buffer, layout, num_real_reqs, beside_compute=True)
+        pools = Pools(host_cache, device_buffer, _layout(item_size_bytes, is_dsv4_layout))
+        swap_in.replay(Plan(miss_src, miss_dst, miss_count), pools, num_real_reqs)
 
 
 def _layout(row_bytes: int, packed: bool) -> RowLayout:
@@ -143,8 +154,9 @@ def _names(function: Callable[..., None]) -> list[str]:
 
 
 KERNELS = "sglang.kernels.ops.kvcache.hisparse"
+_REPLAY = Patch(f"{KERNELS}:copy_cache_planned_mla", replay_plan, optional=True)
 PATCHES = (
     Patch(f"{KERNELS}:load_cache_to_device_buffer_mla", _swap_in_for(packed=False)),
     Patch(f"{KERNELS}:load_cache_to_device_buffer_dsv4_mla", _swap_in_for(packed=True)),
-    Patch(f"{KERNELS}:copy_cache_planned_mla", replay_plan, optional=True),
+    _REPLAY,
 )

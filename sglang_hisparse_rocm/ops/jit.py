@@ -10,7 +10,7 @@ import os
 import shutil
 import struct
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -27,7 +27,7 @@ class Target:
     platform: str = "cpu"  # "hip", "cuda" or "cpu"
     arch: str = ""  # "gfx942", or CUDA's "9.0"
     lanes: int = 64
-    compute_units: int = 4
+    compute_units: int = field(default=4, compare=False)  # shapes launches, not builds
     flags: tuple[str, ...] = ()  # for the compiler and the linker
     kernels: Path = data_dir("kernels")  # noqa: RUF009
 
@@ -126,13 +126,20 @@ def _build(source: str, target: Target, defines: dict[str, int]) -> str:
             return build(
                 name,
                 cpp_files=[str(target.kernels / "cpu" / "main.cpp")],
-                extra_cflags=[*flags, f"-DHS_LANES={target.lanes}", f"-DHS_SOURCE=../{source}"],
+                extra_cflags=[
+                    "-O1",
+                    *flags,
+                    f"-DHS_LANES={target.lanes}",
+                    f"-DHS_SOURCE=../{source}",
+                ],
                 extra_ldflags=list(target.flags),
             )
         return build(
             name,
             cuda_files=[str(target.kernels / source)],
             extra_cuda_cflags=["-O3", *flags],
+            # conda's and pip's CUDA toolkits have no lib64
+            extra_ldflags=[f"-L{find_compiler(target.platform).parent.parent / 'lib'}"],
             backend=target.platform,
         )
 

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from sglang_hisparse_rocm.ops.rows import RowLayout
-from sglang_hisparse_rocm.ops.swap_in import Buffers, Plan, Selection
+from sglang_hisparse_rocm.ops.swap_in import Buffers, Outputs, Plan, Pools, Selection
 
 
 @dataclass(frozen=True)
@@ -34,15 +33,11 @@ class _Usage:
         return total >> dropped << dropped
 
 
-def resolve(
-    selection: Selection,
-    buffers: Buffers,
-    selected_rows: torch.Tensor,
-    plan: Plan,
-    counters: torch.Tensor,
-    threads: int,
+def swap_in(
+    selection: Selection, buffers: Buffers, pools: Pools, outputs: Outputs, threads: int
 ) -> None:
-    """As `swap_in.resolve`. `threads` only orders slots of equal worth."""
+    """For pools that are flat byte tensors. `threads` only orders slots of equal worth."""
+    selected_rows, plan, counters = outputs.selected_rows, outputs.plan, outputs.counters
     batch = len(selection.positions)
     real_batch = batch if selection.real_batch is None else int(selection.real_batch)
     for index in range(batch):
@@ -66,7 +61,9 @@ def resolve(
         for entry, (host_row, slot) in enumerate(fetches):
             plan.host_rows[index, entry], plan.device_rows[index, entry] = host_row, rows[slot]
         bad = len(wanted) - len(valid) - wanted.count(-1) + sum(row < 0 for row, _ in fetches)
-        counters += torch.tensor([len(valid) - len(fetches), len(fetches), bad])
+        if counters is not None:
+            counters += torch.tensor([len(valid) - len(fetches), len(fetches), bad])
+    replay(plan, pools)
 
 
 def _update(
@@ -81,34 +78,31 @@ def _update(
 
     idle = [slot for slot, position in enumerate(held) if position not in wanted]
     idle.sort(key=lambda slot: (slot % threads, slot))
-    evicted = set(sorted(reversed(idle), key=lambda slot: usage[slot].worth())[: len(missing)])
+    evicted = sorted(idle, key=lambda slot: usage[slot].worth())[: len(missing)]
+    if evicted:  # they are handed out in slot order, those of the greatest worth last
+        cutoff = usage[evicted[-1]].worth()
+        evicted.sort(key=lambda slot: (usage[slot].worth() == cutoff, slot % threads, slot))
 
     fetches = []
-    for position, slot in zip(missing, filter(evicted.__contains__, idle), strict=True):
+    for position, slot in zip(missing, evicted, strict=True):
         host_row = int(buffers.host_rows[request, position])
         fetches.append((host_row, slot))
         buffers.positions[request, slot] = position if host_row >= 0 else -1
         if host_row >= 0:
             slot_of[position] = slot
-    after = [
-        _Usage().after_step(True) if slot in evicted else before.after_step(held[slot] in wanted)
-        for slot, before in enumerate(usage)
-    ]
-    buffers.usage[request, : buffers.slots] = torch.tensor([u.encode(s) for s, u in enumerate(after)])
+    after = [before.after_step(held[slot] in wanted) for slot, before in enumerate(usage)]
+    for slot in evicted:
+        after[slot] = _Usage().after_step(used=True)
+    buffers.usage[request, : buffers.slots] = torch.tensor(
+        [u.encode(s) for s, u in enumerate(after)]
+    )
     return slot_of, fetches
 
 
-def fetch(
-    plan: Plan,
-    host_pool: torch.Tensor,
-    device_pool: torch.Tensor,
-    layout: RowLayout,
-    real_batch: torch.Tensor | None = None,
-) -> None:
-    """As `swap_in.fetch`, for pools that are flat byte tensors."""
+def replay(plan: Plan, pools: Pools, real_batch: torch.Tensor | None = None) -> None:
     for index, count in enumerate(plan.counts.tolist()):
         if real_batch is None or index < int(real_batch):
             sources, destinations = plan.host_rows[index, :count], plan.device_rows[index, :count]
-            taken = layout.byte_offsets(sources[sources >= 0].numpy())
-            placed = layout.byte_offsets(destinations[sources >= 0].numpy())
-            device_pool.numpy()[placed] = host_pool.numpy()[taken]
+            taken = pools.layout.byte_offsets(sources[sources >= 0].numpy())
+            placed = pools.layout.byte_offsets(destinations[sources >= 0].numpy())
+            pools.device.numpy()[placed] = pools.host.numpy()[taken]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from sglang_hisparse_rocm.ops.jit import Target
@@ -15,16 +16,26 @@ class FetchShape(NamedTuple):
     threads: int
 
 
-def resolve_threads(target: Target, slots: int) -> int:
-    """Eight slots a thread, in whole waves."""
-    waves = -(-slots // (8 * target.lanes))
-    return min(waves * target.lanes, _MAX_THREADS)
+def swap_in_threads(target: Target, slots: int) -> int:
+    """Four slots a thread, in whole waves. Every wave repeats the scans, so past half of a full
+    workgroup, threads take eight slots before any more are added."""
+    threads = max(min(slots / 4, _MAX_THREADS / 2), slots / 8)
+    return min(math.ceil(threads / target.lanes) * target.lanes, _MAX_THREADS)
+
+
+def copying_groups(target: Target, batch: int) -> int:
+    """The workgroups that each plan a request and copy a share of its misses, in one launch.
+
+    They use compute units that would be idle. Zero when none are: a second launch copies then.
+    """
+    available = target.compute_units // batch
+    return min(available, max(target.compute_units // 4, 2)) if available >= 2 else 0
 
 
 def foreground_fetch(target: Target, batch: int) -> FetchShape:
-    """Attention waits for this copy, so even one request spreads over a quarter of the device."""
-    spread = min(target.compute_units // 4, 2 * target.compute_units // batch)
-    return FetchShape(max(spread, 1), batch, 4 * target.lanes)
+    """A workgroup on every compute unit, on few requests at a time, which spares the host's TLB."""
+    groups = min(target.compute_units, 8)
+    return FetchShape(groups, min(batch, target.compute_units // groups), 4 * target.lanes)
 
 
 def background_fetch(target: Target, batch: int) -> FetchShape:

@@ -1,7 +1,8 @@
-"""The swap-in kernels on tensors: resolve a selection, then fetch what it misses."""
+"""The swap-in kernels on tensors."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -57,54 +58,77 @@ class Plan(NamedTuple):
         return Plan(*(tensor[:batch] for tensor in self))
 
 
-def build_resolve(target: Target, top_k: int, slots: int, context: int) -> jit.Library:
+@dataclass(frozen=True)
+class Outputs:
+    selected_rows: torch.Tensor  # int32: each selected position's device row, or -1
+    plan: Plan
+    counters: torch.Tensor | None  # int64: COUNTERS, added to
+    tickets: torch.Tensor  # int32: a zero for each request of the batch, and left so
+
+
+@dataclass(frozen=True)
+class Pools:
+    """One layer's KV rows."""
+
+    host: torch.Tensor
+    device: torch.Tensor
+    layout: RowLayout
+
+    def addresses(self) -> tuple[int, int]:
+        addresses = device_address(self.host, self.device.device), self.device.data_ptr()
+        if any(address % 16 for address in addresses):
+            raise ValueError("The host and device KV pools must be aligned to 16 bytes")
+        return addresses
+
+
+def build(target: Target, layout: RowLayout, top_k: int, slots: int, context: int) -> jit.Library:
+    """Build both kernels, whichever the first batch needs, and return the swap-in kernel."""
     check_shape(top_k, slots, context)
-    threads = shapes.resolve_threads(target, slots)
-    granule = 1024 * threads  # a directory word for each thread; contexts within it share a build
-    context = context if context <= 32 * top_k else -(-context // granule) * granule
+    _build_fetch(target, layout)
+    threads = shapes.swap_in_threads(target, slots)
+    # Contexts that need the same LDS share a build.
+    granule = 32 * top_k if context <= 32 * top_k else 1024 * threads
     return jit.load(
-        "resolve.cu",
+        "swap_in.cu",
         target,
         HS_TOP_K=top_k,
         HS_SLOTS=slots,
-        HS_CONTEXT=max(context, 32 * top_k),
+        HS_CONTEXT=-(-context // granule) * granule,
         HS_THREADS=threads,
+        **layout.defines(),
     )
-
-
-def build_fetch(target: Target, layout: RowLayout) -> jit.Library:
-    return jit.load("fetch.cu", target, **layout.defines())
 
 
 def trial_build(target: Target | None = None) -> jit.Library:
     """Build and load the kernels in their usual shape, for this machine's GPU or else its CPU."""
     target = target or jit.target_of(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
-    build_fetch(target, RowLayout(576))
-    return build_resolve(target, top_k=2048, slots=4096, context=1 << 17)
+    return build(target, RowLayout(576), top_k=2048, slots=4096, context=1 << 17)
 
 
-def resolve(
+def swap_in(
     selection: Selection,
     buffers: Buffers,
-    selected_rows: torch.Tensor,
-    plan: Plan,
-    counters: torch.Tensor,
+    pools: Pools,
+    outputs: Outputs,
+    copy: bool = True,
     target: Target | None = None,
 ) -> None:
-    """Write each position's device row, or -1; update the buffers, the plan and the counters."""
+    """Give every selected position a device row, and unless `copy` is false, its bytes."""
     device, batch = selection.positions.device, len(selection.positions)
     top_k, slots, context = selection.top_k, buffers.slots, buffers.host_rows.shape[1]
-    library = build_resolve(target or jit.target_of(device), top_k, slots, context)
-    batch_wide = (selected_rows, selection.requests, selection.lengths, *plan)
-    if any(len(tensor) < batch or tensor.device != device for tensor in batch_wide):
+    target = target or jit.target_of(device)
+    library = build(target, pools.layout, top_k, slots, context)
+    given = (selection.requests, selection.lengths, outputs.selected_rows, outputs.tickets)
+    if any(len(tensor) < batch or tensor.device != device for tensor in (*given, *outputs.plan)):
         raise ValueError(f"Every per-request tensor needs {batch} rows and must be on {device}")
     if batch == 0:
         return
+    copiers = shapes.copying_groups(target, batch) if copy else 0
     library.launch(
-        "resolve",
+        "swap_in",
         device,
         *table_fields(selection.positions, torch.int32, top_k),
-        *table_fields(selected_rows, torch.int32, top_k),
+        *table_fields(outputs.selected_rows, torch.int32, top_k),
         *indices_fields(selection.requests),
         *indices_fields(selection.lengths),
         _int32_address(selection.real_batch),
@@ -113,40 +137,46 @@ def resolve(
         *table_fields(buffers.usage, torch.int16, slots),
         *table_fields(buffers.host_rows, torch.int64),
         context,
-        *_plan_fields(plan, top_k),
-        counters.data_ptr(),
+        *_plan_fields(outputs.plan, top_k),
+        0 if outputs.counters is None else outputs.counters.data_ptr(),
+        _int32_address(outputs.tickets),
+        *(pools.addresses() if copiers else (0, 0)),
         batch,
+        max(copiers, 1),
     )
+    if copy and not copiers:
+        _fetch(outputs.plan.first(batch), pools, None, target, shapes.foreground_fetch)
 
 
-def fetch(
-    plan: Plan,
-    host_pool: torch.Tensor,
-    device_pool: torch.Tensor,
-    layout: RowLayout,
-    real_batch: torch.Tensor | None = None,
-    beside_compute: bool = False,
-    target: Target | None = None,
+def replay(
+    plan: Plan, pools: Pools, real_batch: torch.Tensor | None = None, target: Target | None = None
 ) -> None:
-    """Copy the plan's rows. `beside_compute` keeps to a few compute units."""
-    device, batch = device_pool.device, len(plan.host_rows)
-    target = target or jit.target_of(device)
-    library = build_fetch(target, layout)
-    pools = device_address(host_pool, device), device_pool.data_ptr()
-    if any(address % 16 for address in pools):
-        raise ValueError("The host and device KV pools must be aligned to 16 bytes")
-    if batch == 0:
-        return
-    shape = shapes.background_fetch if beside_compute else shapes.foreground_fetch
-    library.launch(
-        "fetch",
-        device,
-        *_plan_fields(plan, 1),
-        _int32_address(real_batch),
-        *pools,
-        batch,
-        *shape(target, batch),
-    )
+    """Copy a plan's rows for another layer, leaving most of the device to the compute."""
+    target = target or jit.target_of(pools.device.device)
+    _fetch(plan, pools, real_batch, target, shapes.background_fetch)
+
+
+def _build_fetch(target: Target, layout: RowLayout) -> jit.Library:
+    return jit.load("fetch.cu", target, **layout.defines())
+
+
+def _fetch(
+    plan: Plan,
+    pools: Pools,
+    real_batch: torch.Tensor | None,
+    target: Target,
+    shape: Callable[[Target, int], shapes.FetchShape],
+) -> None:
+    if batch := len(plan.host_rows):
+        _build_fetch(target, pools.layout).launch(
+            "fetch",
+            pools.device.device,
+            *_plan_fields(plan, 1),
+            _int32_address(real_batch),
+            *pools.addresses(),
+            batch,
+            *shape(target, batch),
+        )
 
 
 def _plan_fields(plan: Plan, capacity: int) -> tuple[int, ...]:

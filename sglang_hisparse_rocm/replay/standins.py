@@ -36,6 +36,10 @@ def choose_device() -> str:
     return "cuda"
 
 
+def is_installed() -> bool:
+    return _installed
+
+
 def install(arch: str = "gfx942") -> None:
     """Call this before anything imports `sglang.srt`."""
     global _installed

@@ -1,0 +1,1 @@
+"""Measures the plugin beside stock SGLang."""

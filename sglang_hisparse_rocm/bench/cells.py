@@ -1,0 +1,49 @@
+"""What the swap-in benchmark covers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from sglang_hisparse_rocm.ops.rows import V4_PACKED, RowLayout
+
+SWAP_IN, REPLAY, REPLAY_BESIDE_COMPUTE = "swap-in", "replay", "replay beside compute"
+MAX_LAYERS = 16
+
+
+@dataclass(frozen=True)
+class Cell:
+    batch: int
+    workload: str = "tiled"
+    operation: str = SWAP_IN
+    layout: RowLayout = RowLayout(576)  # noqa: RUF009
+    context: int = 1 << 15
+    top_k: int = 2048
+
+    def __str__(self) -> str:
+        sizes = (
+            f"batch {self.batch}, {self.layout.row_bytes}-byte rows, {self.context >> 10}K tokens"
+        )
+        return f"{self.operation}, {self.workload}, {sizes}"
+
+    @property
+    def layer_bytes(self) -> int:
+        return self.layout.pool_bytes(self.batch * self.context)
+
+    def layers(self, host_bytes: int) -> int:
+        """Every layer and request has host rows of its own, so large cells get fewer layers."""
+        return min(host_bytes // self.layer_bytes, MAX_LAYERS)
+
+
+HEADLINE = tuple(Cell(batch) for batch in (1, 4, 16, 64, 128))
+ALL = (
+    *HEADLINE,
+    *(Cell(batch, "no misses") for batch in (1, 4, 16, 64)),
+    *(Cell(batch, "scattered", context=1 << 16) for batch in (1, 16, 128)),
+    *(Cell(batch, layout=RowLayout(1152)) for batch in (1, 16, 128)),
+    *(Cell(batch, layout=V4_PACKED, top_k=1024) for batch in (1, 16, 128)),
+    *(Cell(batch, context=1 << 17) for batch in (1, 16)),
+    *(Cell(batch, context=1 << 20) for batch in (1, 4)),
+    *(Cell(1, "no misses", context=context) for context in (1 << 17, 1 << 20)),
+    *(Cell(batch, operation=REPLAY) for batch in (1, 16, 128)),
+    *(Cell(batch, operation=REPLAY_BESIDE_COMPUTE) for batch in (1, 16, 64)),
+)

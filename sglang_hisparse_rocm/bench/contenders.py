@@ -1,0 +1,77 @@
+"""The plugin's kernels and stock SGLang's, behind one interface."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib
+from typing import Protocol
+
+from sglang_hisparse_rocm.bench.bed import Bed
+from sglang_hisparse_rocm.bench.cells import SWAP_IN, Cell
+from sglang_hisparse_rocm.hooks.patch import stock
+from sglang_hisparse_rocm.hooks.swap_in import KERNELS, has_plans
+from sglang_hisparse_rocm.ops import swap_in
+
+_STOCK_BLOCK_SIZE = 960  # the default of --hisparse-config's swap_in_block_size
+
+
+class Contender(Protocol):
+    def swap_in(self, bed: Bed, layer: int) -> None: ...
+
+    def replay(self, bed: Bed, layer: int) -> None:
+        """Fetch the layer's plan, as a layer that shares its index does."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Ours:
+    counting: bool = True
+
+    def swap_in(self, bed: Bed, layer: int, copy: bool = True) -> None:
+        outputs = bed.outputs(layer)
+        if not self.counting:
+            outputs = dataclasses.replace(outputs, counters=None)
+        swap_in.swap_in(bed.selection(layer), bed.buffers(layer), bed.pools(layer), outputs, copy)
+
+    def replay(self, bed: Bed, layer: int) -> None:
+        swap_in.replay(bed.plans[layer], bed.pools(layer), bed.real_batch)
+
+
+class Stock:
+    def __init__(self) -> None:
+        self._kernels = importlib.import_module(KERNELS)
+
+    def can_run(self, cell: Cell) -> bool:
+        return cell.operation == SWAP_IN or has_plans()
+
+    def swap_in(self, bed: Bed, layer: int) -> None:
+        name = f"load_cache_to_device_buffer{'_dsv4' if bed.layout.packed else ''}_mla"
+        stock(getattr(self._kernels, name))(
+            top_k_tokens=bed.positions[layer],
+            req_pool_indices=bed.requests,
+            seq_lens=bed.lengths,
+            num_real_reqs=bed.real_batch,
+            top_k_device_locs=bed.selected_rows[layer],
+            device_buffer_tokens=bed.slot_positions[layer],
+            device_buffer_locs=bed.slot_rows[layer],
+            lru_slots=bed.usage[layer],
+            host_cache_locs=bed.host_rows,
+            host_cache=bed.host[layer],
+            device_buffer=bed.device[layer],
+            item_size_bytes=bed.layout.row_bytes,
+            num_top_k=bed.extent.top_k,
+            hot_buffer_size=bed.slots,
+            block_size=_STOCK_BLOCK_SIZE,
+        )
+
+    def replay(self, bed: Bed, layer: int) -> None:
+        plan = bed.plans[layer]
+        stock(self._kernels.copy_cache_planned_mla)(
+            miss_src=plan.host_rows,
+            miss_dst=plan.device_rows,
+            miss_count=plan.counts,
+            num_real_reqs=bed.real_batch,
+            host_cache=bed.host[layer],
+            device_buffer=bed.device[layer],
+            item_size_bytes=bed.layout.row_bytes,
+            is_dsv4_layout=bed.layout.packed,
+        )

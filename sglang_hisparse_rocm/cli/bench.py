@@ -1,0 +1,176 @@
+"""`hisparse-rocm bench`."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import click
+
+from sglang_hisparse_rocm.cli.runtime import describe, torch_device
+from sglang_hisparse_rocm.errors import HiSparseError
+from sglang_hisparse_rocm.installed import package_dir
+
+_PARTS = ("swap-in", "host-time", "miss-rates")
+_PICTURES = (".png", ".svg", ".pdf")
+
+
+@click.command()
+@click.option("--only", type=click.Choice(_PARTS), multiple=True, help="Run this part alone.")
+@click.option(
+    "--plot",
+    type=click.Path(dir_okay=False, writable=True, path_type=Path),
+    help="Draw the swap-in times into this PNG, SVG or PDF file.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def command(only: tuple[str, ...], plot: Path | None, as_json: bool) -> None:
+    """Measure the plugin beside stock SGLang.
+
+    Without a GPU it reports miss rates only. Exits with 1 if the plugin served a wrong row.
+    """
+    parts, has_sglang = only or _PARTS, package_dir("sglang") is not None
+    if plot:
+        _check_plot(plot, parts)
+    with torch_device(with_sglang=False) as device:
+        if device == "cpu" and (plot or "miss-rates" not in parts):
+            raise HiSparseError(
+                "Timings need a GPU, and there is none. Run `bench` with no options."
+            )
+        results = _measure(parts, device, has_sglang)
+    if as_json:
+        click.echo(json.dumps(results, indent=2))
+    else:
+        _print(results)
+    if plot:
+        from sglang_hisparse_rocm.bench.plot import draw
+
+        draw(results["swap_in"], results["device"], plot)
+    if any(row["ours"]["rows_wrong"] for row in results["swap_in"]):
+        raise HiSparseError("The plugin served wrong rows on this device. Do not use it here.")
+
+
+def _check_plot(plot: Path, parts: tuple[str, ...]) -> None:
+    """Before the minutes of measuring."""
+    if plot.suffix.lower() not in _PICTURES:
+        raise HiSparseError(f"--plot needs a file name that ends in {', '.join(_PICTURES)}.")
+    if not os.access(plot.parent, os.W_OK):
+        raise HiSparseError(f"--plot cannot write into {plot.parent}. Name a folder that exists.")
+    if "swap-in" not in parts:
+        raise HiSparseError("--plot draws the swap-in times. Add --only swap-in.")
+    if package_dir("matplotlib") is None:
+        raise HiSparseError("--plot needs matplotlib. Run `pip install matplotlib`.")
+
+
+def _measure(parts: tuple[str, ...], device: str, has_sglang: bool) -> dict[str, Any]:
+    from sglang_hisparse_rocm.bench import report
+
+    def progress(text: str) -> None:
+        click.echo(text, err=True)
+
+    results: dict[str, Any] = {
+        "device": describe(device),
+        "swap_in": [],
+        "host_time": [],
+        "miss_rates": [],
+    }
+    if device == "cpu":
+        progress("There is no GPU, so only miss rates are measured.")
+    else:
+        if not has_sglang:
+            progress("SGLang is not installed, so stock's times and the host time are left out.")
+        if "swap-in" in parts:
+            results["swap_in"] = report.swap_in_rows(device, has_sglang, progress)
+        if "host-time" in parts and has_sglang:
+            results["host_time"] = report.host_time_rows(device, progress)
+    if "miss-rates" in parts:
+        results["miss_rates"] = report.miss_rate_rows(device, progress)
+    return results
+
+
+def _print(results: dict[str, Any]) -> None:
+    from sglang_hisparse_rocm.cli.tables import print_table
+
+    click.echo(f"Device: {results['device']}\n")
+    if rows := results["swap_in"]:
+        print_table(
+            "Swap-in, µs a layer: median ± half the interquartile range",
+            [
+                "Case",
+                "Row bytes",
+                "Context",
+                "Batch",
+                "Stock",
+                "Ours",
+                "Stock / ours",
+                "Floor",
+                "Rows: stock",
+                "Rows: ours",
+            ],
+            map(_swap_in_line, rows),
+        )
+        for row in rows:
+            if uncounted := row.get("ours_without_counters"):
+                click.echo(f"The first case without hit counters: {_time(uncounted['us'])} µs.\n")
+    if rows := results["host_time"]:
+        print_table(
+            "Host time of a decode step, µs",
+            ["Model", "Page size", "Batch", "Stock", "Ours", "Stock / ours"],
+            (
+                [
+                    r["model"],
+                    str(r["page_size"]),
+                    str(r["batch"]),
+                    _time(r["stock_us"]),
+                    _time(r["ours_us"]),
+                    f"{r['speedup']:.1f}",
+                ]
+                for r in rows
+            ),
+        )
+    if rows := results["miss_rates"]:
+        by_ratio = [
+            list(group) for _, group in itertools.groupby(rows, lambda r: r["buffer_ratio"])
+        ]
+        print_table(
+            "Misses, and the rows that the plugin fetches over LRU's",
+            ["Buffer / top-k", "LRU", "Ours", "Ours / LRU", *(r["trace"] for r in by_ratio[0])],
+            map(_miss_rate_line, by_ratio),
+        )
+
+
+def _time(spread: dict[str, float]) -> str:
+    return f"{spread['median']:.1f} ± {(spread['q3'] - spread['q1']) / 2:.1f}"
+
+
+def _swap_in_line(row: dict[str, Any]) -> list[str]:
+    def fetched(score: dict[str, Any]) -> str:
+        wrong = f" ({score['rows_wrong']} WRONG)" if score["rows_wrong"] else ""
+        return f"{score['rows_fetched']:.0f}{wrong}"
+
+    ours, stock = row["ours"], row["stock"]
+    return [
+        row["workload"] if row["operation"] == "swap-in" else row["operation"],
+        str(row["row_bytes"]),
+        f"{row['context'] >> 10}K",
+        str(row["batch"]),
+        _time(stock["us"]) if stock else "-",
+        _time(ours["us"]),
+        f"{row['speedup']:.2f}" if stock else "-",
+        f"{row['floor_us']['median']:.1f}",
+        fetched(stock) if stock else "-",
+        fetched(ours),
+    ]
+
+
+def _miss_rate_line(rows: list[dict[str, Any]]) -> list[str]:
+    selected, ours, lru = (sum(row[key] for row in rows) for key in ("selected", "ours", "lru"))
+    return [
+        f"{rows[0]['buffer_ratio']:g}",
+        f"{lru / selected:.1%}",
+        f"{ours / selected:.1%}",
+        f"{ours / lru:.3f}",
+        *(f"{row['ours'] / row['lru']:.3f}" for row in rows),
+    ]

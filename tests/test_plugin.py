@@ -1,0 +1,97 @@
+"""Loading through SGLang's own loader, each time in a fresh process."""
+
+import inspect
+import sys
+
+import pytest
+from support import run_python
+
+from sglang_hisparse_rocm.hooks.late_import import after_import
+from sglang_hisparse_rocm.hooks.patch import Patch
+
+ON_ROCM = "from sglang_hisparse_rocm.replay import standins; standins.install()"
+NOT_ON_ROCM = "import torch; torch.version.hip = None"
+CHANGE_A_SIGNATURE = """
+from sglang.srt.managers.hisparse_coordinator import HiSparseCoordinator
+HiSparseCoordinator.map_last_loc_to_buffer = lambda self, batch, lengths: None
+"""
+LOAD = """
+import logging, sys
+logging.basicConfig(level="INFO")
+from sglang.srt.plugins import load_plugins
+from sglang.srt.plugins.hook_registry import HookRegistry
+load_plugins()
+print("hooks", len(HookRegistry._hooks), "sglang.srt.managers.hisparse_coordinator" in sys.modules)
+"""
+
+
+def load(*before, switch=None, after=""):
+    return run_python("\n".join([*before, LOAD, after]), env={"HISPARSE_ROCM": switch})
+
+
+def test_on_rocm_every_feature_fits_and_is_applied():
+    check = """
+from sglang_hisparse_rocm import plugin
+assert [fit for fit in plugin.survey() if fit.misfits] == []
+assert all(patch.is_applied() for feature in plugin.FEATURES for patch in feature.patches())
+"""
+    run = load(ON_ROCM, after=check)
+    assert run.returncode == 0, run.stderr
+    assert run.stderr.count("sglang-hisparse-rocm") > 1 and run.stderr.count("is active") == 1
+
+
+@pytest.mark.parametrize(
+    ("platform", "switch"), [(NOT_ON_ROCM, None), (ON_ROCM, " Off ")], ids=["cuda", "off"]
+)
+def test_it_neither_patches_nor_imports_when_it_is_not_wanted(platform, switch):
+    run = load(platform, switch=switch)
+    assert "hooks 0 False" in run.stdout, run.stderr
+
+
+def test_an_unknown_mode_stops_the_server():
+    run = load(NOT_ON_ROCM, switch="yes")
+    assert run.returncode == 1 and "auto" in run.stderr.splitlines()[-1]
+
+
+def test_a_changed_signature_patches_nothing_and_stops_the_server_if_forced():
+    forced = """
+import os
+from sglang_hisparse_rocm import plugin
+os.environ["HISPARSE_ROCM"] = "on"
+plugin.register()
+"""
+    run = load(ON_ROCM, CHANGE_A_SIGNATURE, after=forced)
+    assert "hooks 0" in run.stdout, run.stderr
+    (warning,) = [line for line in run.stderr.splitlines() if line.startswith("WARNING:sglang_his")]
+    assert "map_last_loc_to_buffer takes (self, batch, lengths)" in warning
+    assert run.returncode == 1 and "Unset HISPARSE_ROCM" in run.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("ours", "fits"),
+    [
+        (lambda original, obj, *, follow_wrapped=1, **rest: None, True),
+        (lambda original, *args, **kwargs: None, True),
+        (lambda original, renamed, **rest: None, False),
+        (lambda original, obj: None, False),  # stock takes more
+        (lambda original, obj, *, gone, **rest: None, False),  # stock takes less
+    ],
+)
+def test_signatures_are_compared(ours, fits):
+    assert (Patch(f"{inspect.__name__}:signature", ours).misfits() == []) == fits
+
+
+@pytest.mark.parametrize("target", ["inspect:absent", "no_such_package.module:function"])
+def test_an_absent_target_is_a_misfit_unless_it_is_optional(target):
+    assert "does not exist" in Patch(target, print).misfits()[0]
+    assert Patch(target, print, optional=True).misfits() == []
+
+
+def test_a_late_hook_waits_for_the_import(tmp_path, monkeypatch):
+    (tmp_path / "imported_late.py").write_text("READY = True")
+    monkeypatch.syspath_prepend(tmp_path)
+    seen = []
+    after_import("imported_late", lambda: seen.append(sys.modules["imported_late"].READY))
+    assert seen == []
+    __import__("imported_late")
+    assert seen == [True]
