@@ -3,6 +3,7 @@
 import contextlib
 
 import pytest
+import torch
 
 KINDS = {"dsa-1": {"page_size": 1}, "dsa-64": {"page_size": 64}, "v4": {"kind": "v4"}}
 every_kind = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
@@ -18,6 +19,8 @@ def cleanup():
 def new_rig(device, sglang_loaded, cleanup):
     from sglang_hisparse_rocm.replay.rig import Rig
 
+    cleanup.callback(torch.set_num_threads, torch.get_num_threads())
+    torch.set_num_threads(1)  # as in the scheduler; on tensors this small, more only wait
     return lambda **options: cleanup.enter_context(Rig(device, **options))
 
 

@@ -39,7 +39,7 @@ def operators_of_a_step(rig, size):
 @every_kind
 def test_a_step_has_no_tensor_work_per_request_and_reads_nothing_back(new_rig, kind):
     def few_and_many(stock):
-        shape = {**kind, "pool_size": 2048, "layers": 1, "max_requests": 12, "stock": stock}
+        shape = {**kind, "pool_size": 4096, "layers": 1, "max_requests": 12, "stock": stock}
         return [operators_of_a_step(new_rig(**shape), size) for size in (2, 12)]
 
     few, many = few_and_many(stock=True)

@@ -4,7 +4,7 @@ import logging
 import random
 
 import pytest
-from rigs import every_kind
+from rigs import every_kind, leave_free
 
 from sglang_hisparse_rocm.hooks import patch
 
@@ -65,6 +65,22 @@ def test_growing_buffers_retract_and_resume(serve, kind):
     assert sorted(server.finished, key=sent.index) == sent
     assert server.wrong_rows == 0
     assert not any(server.rig.leaked())
+
+
+@every_kind
+def test_the_scheduler_decodes_on_a_full_device_without_reading_it(serve, kind, monkeypatch):
+    server = serve(kind)
+    allocator = server.rig.allocator
+    sent = [server.submit(127 * server.rig.shape.compress_ratio, 20) for _ in range(3)]
+    for _ in range(4):
+        server.iterate()
+    monkeypatch.setattr(allocator, "mapped_pages", None)  # the step's only way to a sync
+    for free_pages in (8, 0):
+        leave_free(allocator.hisparse_attn_allocator, free_pages * allocator.hisparse_page_size)
+        for _ in range(5):
+            server.iterate()
+    assert (server.retractions, server.wrong_rows) == (0, 0)
+    assert all(len(req.output_ids) > 10 for req in sent)
 
 
 def test_a_lone_request_outlives_a_long_staging_copy(serve, monkeypatch):

@@ -181,7 +181,8 @@ class V4Allocator(PageMapping, release.StockV4Allocator):
         free_pages = self.logical_attn_allocator.full_attn_allocator.get_all_free_pages()
         pages = pages_of(slots, self.page_size)
         refuse_double_free("logical", pages[np.isin(pages, free_pages.cpu().numpy())])
-        super()._free_with(free_logical, slots)
+        # One slot a page: the window allocator widens every slot that it is given to a page.
+        super()._free_with(free_logical, upload(pages * self.page_size, self._torch_device))
 
 
 PATCHES = (

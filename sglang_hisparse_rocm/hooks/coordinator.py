@@ -91,9 +91,8 @@ class Coordinator(stock.HiSparseCoordinator):
     def release_request(self, req: Any) -> None:
         row, ledger = release.row_of(req), self.ledger
         self._finish_work_in_flight(was_staging=ledger.is_staging[row])
-        if (
-            ledger.lengths[row] or ledger.is_staging[row]
-        ):  # else its pages go with its logical slots
+        # A request that ends in prefill keeps its pages until its logical slots are freed.
+        if ledger.lengths[row] or ledger.is_staging[row]:
             self._allocator.free_hisparse(self._page_starts(row, release.length_of(req)))
         if size := int(ledger.buffer_sizes[row]):
             self._device_pages.free(self.req_to_device_buffer[row, : size : self.page_size])

@@ -12,6 +12,7 @@ from unittest import mock
 import torch
 from sglang.srt.managers import hisparse_coordinator
 
+from sglang_hisparse_rocm.hooks import swap_in
 from sglang_hisparse_rocm.replay.rig import Rig
 
 _KINDS: tuple[dict[str, Any], ...] = ({"page_size": 64}, {"page_size": 1}, {"kind": "v4"})
@@ -47,7 +48,10 @@ def measure(device: str, batches: Sequence[int] = (1, 64, 256), steps: int = 48)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # as in the scheduler
     try:
-        with mock.patch.object(hisparse_coordinator, "_is_hip", True, create=True):
+        with (
+            mock.patch.object(hisparse_coordinator, "_is_hip", True, create=True),
+            mock.patch.object(swap_in, "prepare"),  # it would compile a kernel that is not run
+        ):
             return [
                 row for kind in _KINDS for row in _compare(device, kind, sorted(batches), steps)
             ]
