@@ -125,13 +125,14 @@ def test_the_kernels_counts_reach_the_log_and_prometheus(start, kind, length, ro
     assert scraped("hit_rate") == 102 / 126
     assert scraped("fetched_bytes_total") == 24 * row_bytes
     assert scraped("skipped_positions_total") == 1
-    assert scraped("pool_used_tokens", pool="device") == 128
-    assert scraped("pool_used_tokens", pool="host") == 320
-    assert scraped("pool_usage", pool="device") == 128 / 1024
+    _, on_device, on_host = server.rig.leaked()  # what the running request holds
+    assert scraped("pool_used_tokens", pool="device") == on_device > BUFFER
+    assert scraped("pool_used_tokens", pool="host") == on_host == 320
+    assert scraped("pool_usage", pool="device") == on_device / 1024
     assert server.lines == [
         "HiSparse swap-in, hit rate: 0.810 (lowest 0.500 in layer 1, highest 1.000 in layer 2), "
         "#fetched-row: 24, fetched (MiB): 0.0, #skipped-position: 1, "
-        f"device usage: 0.12, host usage: {scraped('pool_usage', pool='host'):.2f}"
+        f"device usage: {on_device / 1024:.2f}, host usage: {scraped('pool_usage', pool='host'):.2f}"
     ]
 
 

@@ -66,6 +66,7 @@ EAGLE = BF16 | {
     "--speculative-num-steps": 2,
     "--speculative-eagle-topk": 1,
     "--speculative-num-draft-tokens": 3,
+    "--speculative-dsa-topk-backend": "torch",
 }
 # Fewer than four hot buffers fit, and the server picks its own limit on running requests.
 # It admits with little regard for the tokens to come, so that it has to retract.

@@ -157,7 +157,7 @@ def answered(request):
 @comparing(("eagle", "eagle-stock"), ("eagle", "eagle-dense"))
 def test_speculative_decoding_is_unchanged(servers, name, reference):
     if servers[reference].ready_s is None:
-        pytest.skip(f"SGLang itself cannot start {reference} on this machine")
+        pytest.skip(f"{reference} {servers[reference].failure} while starting, without the plugin")
     outcome = results(servers[name])
     assert_same(outcome["alone"], results(servers[reference])["alone"], ["tokens", "logprobs"])
     assert_pools_whole(outcome["metrics"])
