@@ -31,9 +31,7 @@ def code_object(library, folder):
 
 def facts(code):
     """The metadata of the code object's one kernel."""
-    return dict(
-        re.findall(r"^\s+(?:- )?[\w]*\.([\w.]+): +(\S+)$", _llvm("readelf", "--notes", code), re.M)
-    )
+    return dict(re.findall(r"\.(\w+): +'?([^\s']+)", _llvm("readelf", "--notes", code)))
 
 
 def instructions(code):

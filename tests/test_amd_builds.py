@@ -4,18 +4,17 @@ import re
 
 import amd
 import pytest
-from kernel_cases import DEPLOYED, LARGEST, Shape
 from support import run_python
 
+from sglang_hisparse_rocm.limits import MAX_BUFFER_SLOTS, MAX_CONTEXT, MAX_TOP_K
 from sglang_hisparse_rocm.ops.rows import V4_PACKED, RowLayout
 
-V4 = Shape(1024, 2048, 1 << 18, V4_PACKED)
-TIGHTEST = Shape(LARGEST.top_k, LARGEST.slots, LARGEST.context, V4_PACKED)
 ARCHITECTURES = ("gfx942", "gfx950")
+LIMITS = f"{MAX_TOP_K}, {MAX_BUFFER_SLOTS}, {MAX_CONTEXT}"
 BUILDS = {
-    "swap-in": f"swap_in.build(target, {DEPLOYED.layout}, 2048, 4096, {DEPLOYED.context})",
-    "swap-in, V4": f"swap_in.build(target, {V4.layout}, 1024, 2048, {V4.context})",
-    "swap-in, at the limits": f"swap_in.build(target, {TIGHTEST.layout}, {TIGHTEST.top_k}, {TIGHTEST.slots}, {TIGHTEST.context})",
+    "swap-in": f"swap_in.build(target, {RowLayout(576)}, 2048, 4096, 1 << 20)",
+    "swap-in, V4": f"swap_in.build(target, {V4_PACKED}, 1024, 2048, 1 << 18)",
+    "swap-in, at the limits": f"swap_in.build(target, {V4_PACKED}, {LIMITS})",
     "fetch": f"jit.load('fetch.cu', target, **{RowLayout(576)}.defines())",
     "fetch, V4": f"jit.load('fetch.cu', target, **{V4_PACKED}.defines())",
     "backup": f"jit.load('backup.cu', target, **{V4_PACKED}.defines())",

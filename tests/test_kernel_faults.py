@@ -8,7 +8,7 @@ from support import ROOT, require, run_python
 
 SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all")
 FAULTS = {
-    "a 32-bit ballot": ("wave.h", "using LaneMask = uint64_t;", "using LaneMask = uint32_t;"),
+    "a 32-bit ballot": ("wave.h", "  return mask;", "  return uint32_t(mask);"),
     "a missing barrier": ("swap_in.cu", "s.rows);\n    barrier();", "s.rows);"),
     "an early commit": ("swap_in.cu", "s.commits = is_last_to_read()", "s.commits = true"),
 }

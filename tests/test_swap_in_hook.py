@@ -1,4 +1,4 @@
-"""SGLang's swap-in functions once the plugin is loaded, on the contract that its callers rely on."""
+"""SGLang's swap-in functions once the plugin is loaded, on the contract that callers rely on."""
 
 from unittest import mock
 

@@ -30,7 +30,7 @@ class _Scratch:
     counters: torch.Tensor  # [layers, len(swap_in.COUNTERS)]
 
 
-# SGLang's calls name neither the coordinator nor the layer, but `lru_slots` is a view that has both.
+# SGLang's calls name neither coordinator nor layer, but `lru_slots` is a view that tells both.
 _scratch: weakref.WeakKeyDictionary[torch.UntypedStorage, _Scratch] = weakref.WeakKeyDictionary()
 
 

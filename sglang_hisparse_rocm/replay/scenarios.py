@@ -29,7 +29,7 @@ def available() -> dict[str, dict[str, Any]]:
 
 
 def run(name: str, shape: dict[str, Any], device: str) -> Verdict:
-    """Two long requests follow traces, one for each kind of admission. A third outgrows its buffer."""
+    """A staged and a direct request follow traces, while a third outgrows its buffer."""
     sizes = {"top_k": _TOP_K, "buffer": _BUFFER, "pool_size": 2 * _ENTRIES, "context": _ENTRIES}
     with Rig(device, **{**sizes, **shape}) as rig:
         followed, ratio = traces.shipped()[:2], rig.shape.compress_ratio
