@@ -10,7 +10,8 @@ from collections.abc import Callable
 from typing import Any
 
 from sglang_hisparse_rocm.config import parse_config
-from sglang_hisparse_rocm.hooks.patch import Patch, stock
+from sglang_hisparse_rocm.hooks.patch import Patch
+from sglang_hisparse_rocm.hooks.unified_kv import building, ring, rows
 from sglang_hisparse_rocm.installed import sglang_source
 
 # What the patches rely on and no signature shows.
@@ -29,7 +30,7 @@ def misfits() -> list[str]:
         return absent
     try:
         found = [misfit for patch in PATCHES for misfit in patch.misfits()]
-        return found or [f"{p.dotted} was not patched" for p in PATCHES if not _is_applied(p)]
+        return found or [f"{p.dotted} was not patched" for p in PATCHES if not p.is_applied()]
     except Exception as error:  # importing an unknown SGLang can fail in any way
         return [f"its modules cannot be loaded ({error!r})"]
 
@@ -37,11 +38,6 @@ def misfits() -> list[str]:
 def _absent_from_source() -> list[str]:
     lacking = (path for path, text in _RELIED_ON.items() if text not in sglang_source(path))
     return [f"{path} is not as the plugin expects" for path in lacking]
-
-
-def _is_applied(patch: Patch) -> bool:
-    target = patch.find()
-    return stock(target) is not target
 
 
 def lift_guard(original: Callable[[Any], None], server_args: Any) -> None:
@@ -54,5 +50,22 @@ def lift_guard(original: Callable[[Any], None], server_args: Any) -> None:
             raise
 
 
-_PATCHES = (Patch("sglang.srt.arg_groups.hisparse_hook:validate_hisparse", lift_guard),)
+_CACHE = "sglang.srt.mem_cache"
+_POOLS = f"{_CACHE}.deepseek_v4_memory_pool"
+_HOST_POOL = f"{_CACHE}.memory_pool_host:DeepSeekV4PagedHostPool"
+_ALLOCATOR = f"{_CACHE}.allocator.hisparse:DeepSeekV4HiSparseTokenToKVPoolAllocator"
+_COORDINATOR = "sglang.srt.managers.hisparse_coordinator:HiSparseCoordinator"
+_BACKEND = "sglang.srt.layers.attention.deepseek_v4_backend_hip_radix:DeepseekV4HipRadixBackend"
+
+_PATCHES = (
+    Patch("sglang.srt.arg_groups.hisparse_hook:validate_hisparse", lift_guard),
+    Patch(f"{_POOLS}:DeepSeekV4TokenToKVPool.__init__", building.build_kv_cache),
+    Patch(f"{_POOLS}:DeepSeekV4UnifiedKVPool.__init__", building.allocate_rows),
+    Patch(f"{_BACKEND}.make_core_attn_metadata", rows.aim_compressor),
+    Patch(f"{_COORDINATOR}._run_swap_in_kernel", rows.swap_in),
+    Patch(f"{_HOST_POOL}.backup_from_device_all_layer", rows.back_up),
+    Patch(f"{_HOST_POOL}.load_to_device_per_layer", rows.load),
+    Patch(f"{_CACHE}.allocator.swa:is_swa_req_ring", ring.has_ring),
+    Patch(f"{_ALLOCATOR}.__init__", ring.show_ring_cost),
+)
 PATCHES: tuple[Patch, ...] = () if _absent_from_source() else _PATCHES
