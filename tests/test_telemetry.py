@@ -132,7 +132,8 @@ def test_the_kernels_counts_reach_the_log_and_prometheus(start, kind, length, ro
     assert server.lines == [
         "HiSparse swap-in, hit rate: 0.810 (lowest 0.500 in layer 1, highest 1.000 in layer 2), "
         "#fetched-row: 24, fetched (MiB): 0.0, #skipped-position: 1, "
-        f"device usage: {on_device / 1024:.2f}, host usage: {scraped('pool_usage', pool='host'):.2f}"
+        f"device usage: {on_device / 1024:.2f}, "
+        f"host usage: {scraped('pool_usage', pool='host'):.2f}"
     ]
 
 
