@@ -48,6 +48,8 @@ class Slots {
         hits |= 1u << (first + i);
       }
     }
+    HS_UNROLL
+    for (uint32_t& usage : stored_usage) await_load(usage);
   }
 
   // A barrier must follow.

@@ -10,6 +10,7 @@
 //   lds_or(), lds_add()       atomic within the workgroup
 //   count()                   relaxed atomic add across the device
 //   take_ticket()             atomic increment that acquires and releases across the device
+//   await_load()              waits for the load that gave a value
 //   load_once()               a load that should not displace cached data
 //   launch<kernel, ...>()     enqueue; returns 0 or a status for status_text()
 #pragma once
@@ -63,6 +64,9 @@ HS_DEVICE LaneMask ballot(bool vote) { return __ballot(vote); }
 HS_DEVICE uint32_t shuffle(uint32_t value, int lane) { return __shfl(value, lane); }
 HS_DEVICE uint32_t shuffle_up(uint32_t value, int by) { return __shfl_up(value, by); }
 
+// A barrier here does not wait for loads in flight, and the compiler would wait only at first use.
+HS_DEVICE void await_load(uint32_t& value) { asm volatile("" : "+v"(value)::"memory"); }
+
 // Agent scope, because each of the card's dies has an L2 of its own.
 HS_DEVICE uint32_t take_ticket(uint32_t* counter) {
   return __hip_atomic_fetch_add(counter, 1u, __ATOMIC_ACQ_REL, __HIP_MEMORY_SCOPE_AGENT);
@@ -103,6 +107,8 @@ using Bytes16 = uint4;
 HS_DEVICE LaneMask ballot(bool vote) { return __ballot_sync(~0u, vote); }
 HS_DEVICE uint32_t shuffle(uint32_t value, int lane) { return __shfl_sync(~0u, value, lane); }
 HS_DEVICE uint32_t shuffle_up(uint32_t value, int by) { return __shfl_up_sync(~0u, value, by); }
+
+HS_DEVICE void await_load(uint32_t&) {}  // a barrier already orders it
 
 HS_DEVICE uint32_t take_ticket(uint32_t* counter) {
   uint32_t ticket;
@@ -160,6 +166,7 @@ inline uint32_t shuffle(uint32_t value, int lane) { return cpu::workgroup().shar
 inline int popcount(uint32_t bits) { return __builtin_popcount(bits); }
 inline int popcount(LaneMask bits) { return __builtin_popcountll(bits); }
 inline int leading_zeros(uint32_t bits) { return __builtin_clz(bits); }
+inline void await_load(uint32_t&) {}
 inline uint32_t take_ticket(uint32_t* counter) { return (*counter)++; }
 inline void count(int64_t* counter, int amount) { *counter += amount; }
 

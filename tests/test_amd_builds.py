@@ -15,6 +15,7 @@ BUILDS = {
     "swap-in": f"swap_in.build(target, {RowLayout(576)}, 2048, 4096, 1 << 20)",
     "swap-in, V4": f"swap_in.build(target, {V4_PACKED}, 1024, 2048, 1 << 18)",
     "swap-in, at the limits": f"swap_in.build(target, {V4_PACKED}, {LIMITS})",
+    "swap-in, uneven": f"swap_in.build(target, {RowLayout(1152)}, 2048, 7168, {MAX_CONTEXT})",
     "fetch": f"jit.load('fetch.cu', target, **{RowLayout(576)}.defines())",
     "fetch, V4": f"jit.load('fetch.cu', target, **{V4_PACKED}.defines())",
     "backup": f"jit.load('backup.cu', target, **{V4_PACKED}.defines())",

@@ -116,3 +116,17 @@ def test_hicache_backed_calls_go_on_to_stock():
 def test_what_the_kernel_cannot_serve_is_refused(layer, change, error, message):
     with pytest.raises(error, match=message):
         layer.call([0] * K, length=50, **change)
+
+
+def test_a_captured_batch_may_be_wider_than_the_request_tables(sglang_loaded, device):
+    from sglang_hisparse_rocm.replay.rig import Rig
+
+    with Rig(device, max_requests=2, shared_index_layers=(False, True)) as rig:
+        assert rig.decode([rig.admit(200)])
+        positions = rig.random_positions()
+        padded = rig.step.rows.repeat(8), rig.step.lengths.repeat(8), positions.repeat(8, 1)
+        for layer in range(2):
+            slots = rig.coordinator.swap_in_selected_pages(*padded, layer)
+            assert rig.wrong_rows(layer, positions, slots[:1]) == 0
+            assert slots[1:].unique().tolist() == [-1] and len(slots) == 8
+        assert rig.coordinator.swap_in_counters[0].sum() == positions.numel()

@@ -20,6 +20,15 @@ from sglang_hisparse_rocm.ops.host_memory import device_address
 from sglang_hisparse_rocm.ops.rows import V4_PACKED, RowLayout
 from sglang_hisparse_rocm.ops.swap_in import Buffers, Outputs, Plan, Pools, Selection
 
+_BATCH_BUFFERS = (
+    "top_k_device_locs_buffer",
+    "raw_indices_buffer",
+    "_miss_src",
+    "_miss_dst",
+    "_miss_count",
+)
+_BATCH_ALIGNMENT = 64
+
 
 @dataclass
 class _Scratch:
@@ -37,6 +46,7 @@ _scratch: weakref.WeakKeyDictionary[torch.UntypedStorage, _Scratch] = weakref.We
 def prepare(coordinator: Any) -> torch.Tensor:
     """Compile and allocate ahead of graph capture. Returns the coordinator's device counters."""
     usage = coordinator.lru_slots[0]
+    _pad_batch_buffers(coordinator)
     if not getattr(coordinator, "is_m3_hisparse", False):
         target, context = jit.target_of(usage.device), coordinator.req_to_host_pool.shape[1]
         layout = _layout(
@@ -45,6 +55,19 @@ def prepare(coordinator: Any) -> torch.Tensor:
         swap_in.build(target, layout, coordinator.top_k, coordinator.device_buffer_size, context)
         device_address(coordinator.mem_pool_host.kv_buffer[0], usage.device)
     return counters_of(coordinator.lru_slots, coordinator.top_k)
+
+
+def _pad_batch_buffers(coordinator: Any) -> None:
+    """A captured batch is rounded up to the attention group's size, which can pass stock's rows."""
+    for name in _BATCH_BUFFERS:
+        if (buffer := getattr(coordinator, name, None)) is not None:
+            padded = buffer.new_zeros(_padded(len(buffer)), *buffer.shape[1:])
+            padded[: len(buffer)] = buffer
+            setattr(coordinator, name, padded)
+
+
+def _padded(rows: int) -> int:
+    return -(-rows // _BATCH_ALIGNMENT) * _BATCH_ALIGNMENT
 
 
 def has_plans() -> bool:
@@ -66,7 +89,7 @@ def _scratch_for(usage: torch.Tensor, batch: int, top_k: int) -> _Scratch:
         or scratch.plan.host_rows.shape[1] < top_k
     ):
         jit.refuse_under_capture(usage.device.type, "allocate its plan")
-        layers, rows = storage.nbytes() // usage.nbytes, max(batch, len(usage))
+        layers, rows = storage.nbytes() // usage.nbytes, _padded(max(batch, len(usage)))
         with torch.inference_mode(False):
             scratch = _scratch[storage] = _Scratch(
                 Plan.empty(rows, top_k, usage.device),

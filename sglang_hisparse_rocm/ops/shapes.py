@@ -17,10 +17,12 @@ class FetchShape(NamedTuple):
 
 
 def swap_in_threads(target: Target, slots: int) -> int:
-    """Four slots a thread, in whole waves. Every wave repeats the scans, so past half of a full
-    workgroup, threads take eight slots before any more are added."""
-    threads = max(min(slots / 4, _MAX_THREADS / 2), slots / 8)
-    return min(math.ceil(threads / target.lanes) * target.lanes, _MAX_THREADS)
+    """Four slots a thread, in whole waves, up to half of a full workgroup: every wave repeats the
+    scans. Past eight slots a thread, a full one; sizes in between would round the LDS up too far."""
+    half = _MAX_THREADS // 2
+    if slots > 8 * half:
+        return _MAX_THREADS
+    return min(math.ceil(slots / 4 / target.lanes) * target.lanes, half)
 
 
 def copying_groups(target: Target, batch: int) -> int:
