@@ -70,7 +70,9 @@ def make_plan(deployment: Deployment, fixed: HiSparseConfig) -> Plan:
     model, context, dp = deployment.model, deployment.context_length, deployment.dp
     if deployment.tp % dp:
         raise HiSparseError(f"--dp {dp} does not divide --tp {deployment.tp} into equal groups.")
-    rank = Rank(model, _kv_budget(deployment), context, deployment.kv_cache_dtype)
+    if deployment.unified_kv and not model.is_v4:
+        raise HiSparseError("Only DeepSeek-V4 has a unified KV layout. Remove unified_kv.")
+    rank = _rank(deployment)
     buffers = _buffers(model, fixed)
     ratios = [fixed.host_to_device_ratio] if fixed.gave("host_to_device_ratio") else _RATIOS
     pools = _best([_fit_host(deployment, rank, ratio) for ratio in ratios], context, buffers[0])
@@ -83,7 +85,8 @@ def make_plan(deployment: Deployment, fixed: HiSparseConfig) -> Plan:
         )
     slots = max(size for size in buffers if pools.requests(context, size) == requests)
     sizes = {"device_buffer_size": slots, "host_to_device_ratio": pools.ratio}
-    config = HiSparseConfig.model_validate({"top_k": model.index_topk, **sizes})
+    layout = {"unified_kv": True} if deployment.unified_kv else {}
+    config = HiSparseConfig.model_validate({"top_k": model.index_topk, **sizes, **layout})
     hugepages = math.ceil(pools.host_bytes / HUGEPAGE_BYTES) + model.sparse_layers  # for rounding
     baseline = rank.pools(None, deployment.max_total_tokens).requests(context)
     entries = context // model.compress_ratio
@@ -105,8 +108,7 @@ def make_plan(deployment: Deployment, fixed: HiSparseConfig) -> Plan:
 
 def estimate_host_shortage(deployment: Deployment, ratio: int) -> Problem | None:
     """A warning for a launch whose host pools seem too large. Only the server knows their size."""
-    context, cap = deployment.context_length, deployment.max_total_tokens
-    rank = Rank(deployment.model, _kv_budget(deployment), context, deployment.kv_cache_dtype)
+    rank, cap = _rank(deployment), deployment.max_total_tokens
     needed = rank.pools(ratio, cap).host_bytes * deployment.ranks_per_node
     if needed <= deployment.host_bytes:
         return None
@@ -120,6 +122,11 @@ def estimate_host_shortage(deployment: Deployment, ratio: int) -> Problem | None
     if fitting:
         fix = f'"host_to_device_ratio": {fitting[-1]}, or {fix}'
     return Problem(subject_of("host_to_device_ratio"), cause, fix)
+
+
+def _rank(deployment: Deployment) -> Rank:
+    layout = deployment.kv_cache_dtype, deployment.unified_kv
+    return Rank(deployment.model, _kv_budget(deployment), deployment.context_length, *layout)
 
 
 def _kv_budget(deployment: Deployment) -> int:
@@ -185,6 +192,7 @@ def _notes(deployment: Deployment, rank: Rank, pools: Pools, gains: bool) -> lis
         "The KV budget comes from an estimate of the weights. --kv-memory sets it exactly.": (
             deployment.kv_budget is None
         ),
+        "Also set SGLANG_HACK_FLASHMLA_BACKEND=unified_kv_triton.": deployment.unified_kv,
         "Host memory is the limit, so --max-total-tokens keeps the pool within it.": host_limited,
         "HiSparse adds no requests here.": not gains,
         "Every TP rank keeps a copy of its group's KV: a higher --dp serves more requests.": (

@@ -59,11 +59,12 @@ class Rank:
     kv_budget: int
     context: int
     kv_cache_dtype: str = "fp8_e4m3"
+    unified_kv: bool = False  # V4's BF16 rows, in place of its packed pages
 
     @property
     def row_bytes(self) -> float:
         if self.model.is_v4:
-            return V4_PAGE_BYTES / PAGE
+            return 2 * self._v4_head if self.unified_kv else V4_PAGE_BYTES / PAGE
         width = self.model.kv_lora_rank + self.model.qk_rope_head_dim
         return width * (2 if self.kv_cache_dtype == "bfloat16" else 1)
 
@@ -72,9 +73,10 @@ class Rank:
         model, page = self.model, PAGE * self.model.compress_ratio
         running = None
         if model.is_v4:
-            token, ring = self._v4_token_bytes(ratio or 1), self._v4_ring_bytes
-            running = max(1, int(self.kv_budget / (self.context * token + ring)))
-            tokens = int((self.kv_budget - (running + 3) * ring) / token)  # SGLang pads by 3 rings
+            token, idle = self._v4_token_bytes(ratio or 1), self._v4_ring_bytes(0)
+            request = self.context * token + self._v4_ring_bytes(1) - idle
+            running = max(1, int(self.kv_budget / request))
+            tokens = int((self.kv_budget - self._v4_ring_bytes(running)) / token)
         else:
             index = model.indexer_layers * self._index_bytes * (ratio or 1)
             tokens = self.kv_budget // int(model.sparse_layers * self.row_bytes + index)
@@ -95,16 +97,25 @@ class Rank:
         """GPU bytes for one token. HiSparse shrinks the first term only."""
         model, page = self.model, 4 * PAGE
         compressed = model.sparse_layers * (self.row_bytes / ratio + self._index_bytes) / 4
+        if self.unified_kv:  # its sliding window is among the rings
+            return compressed + model.layers_compressed_by(128) * self.row_bytes / 128
         coarse = model.layers_compressed_by(128) * _v4_page_bytes(page // 128) / page
-        # A sliding-window page has 8 compressor states, each 4 float32 vectors of both kinds.
-        states = model.sparse_layers * 8 * 16 * (self._v4_head + model.index_head_dim)
-        window = (model.num_hidden_layers * _v4_page_bytes(page) + states) / page
-        return compressed + coarse + V4_SWA_RATIO * window
+        window = model.num_hidden_layers * _v4_page_bytes(page) + 8 * self._v4_state_bytes
+        return compressed + coarse + V4_SWA_RATIO * (window / page)
+
+    def _v4_ring_bytes(self, requests: int) -> int:
+        """What is kept for each request, whatever its length, with SGLang's padding."""
+        model, rows = self.model, requests + 1
+        coarse_states = (rows + 2) * 128 * 8 * self._v4_head * model.layers_compressed_by(128)
+        if not self.unified_kv:
+            return coarse_states
+        windows = rows * 128 * int(self.row_bytes) * model.num_hidden_layers
+        return coarse_states + windows + (8 * rows + 12) * self._v4_state_bytes
 
     @property
-    def _v4_ring_bytes(self) -> int:
-        """The 128-token compressor keeps a ring of float32 states for each request."""
-        return 128 * 8 * self._v4_head * self.model.layers_compressed_by(128)
+    def _v4_state_bytes(self) -> int:
+        """A window has 8 states of the 4-token compressor, each 4 float32 vectors of both kinds."""
+        return self.model.sparse_layers * 16 * (self._v4_head + self.model.index_head_dim)
 
     @property
     def _v4_head(self) -> int:

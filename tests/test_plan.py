@@ -11,8 +11,9 @@ from support import MODELS, run_python
 
 from sglang_hisparse_rocm.cli import main
 from sglang_hisparse_rocm.geometry import Geometry, load_geometry
+from sglang_hisparse_rocm.hooks import unified_kv
 from sglang_hisparse_rocm.presets import PRESETS
-from sglang_hisparse_rocm.sizing import Pools, Rank, estimate_miss_rate
+from sglang_hisparse_rocm.sizing import Rank, estimate_miss_rate
 
 rocm = pytest.mark.skipif(torch.version.hip is None, reason="plan sizes ROCm's rows")
 KV_FIELDS = ("num_hidden_layers", "index_topk", "index_topk_freq", "index_skip_topk_offset")
@@ -33,13 +34,13 @@ def model_like(preset, folder):
     return write_model(folder, "dsv4" if "v4" in preset else "glm5", **fields)
 
 
-def sglangs_pools(model, flags, budget):
+def sglangs_pools(model, flags, budget, env=None):
     from sglang.srt.model_executor.pool_configurator import create_memory_pool_configurator
     from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
     from sglang_hisparse_rocm.hooks.server_args import adapter
 
-    arguments = check_argv(["--model-path", model, *flags])
+    arguments = check_argv(["--model-path", model, *flags], env)
     config, view = adapter._model_config(arguments), adapter._resolved(arguments)
     layers, v4 = config.hf_config.num_hidden_layers, view.page_size == 256
     runner = SimpleNamespace(
@@ -62,7 +63,7 @@ def sglangs_pools(model, flags, budget):
         modelslim_cache_layout=None,
         sparse_kv_budget_plan=None,
     )
-    with isolated(), published(arguments):
+    with isolated(env), published(arguments):
         configurator = create_memory_pool_configurator(runner)
         return configurator.calculate_pool_sizes(budget, 256 if v4 else 64)
 
@@ -94,6 +95,24 @@ def test_the_gpu_pools_are_sglangs(preset, dtype, ratio, tmp_path, sglang_loaded
         assert ours.device_slots == theirs.c4_max_total_num_tokens
 
 
+@rocm
+@pytest.mark.skipif(not unified_kv.PATCHES, reason="this SGLang refuses the opt-in")
+@pytest.mark.parametrize("preset", ["deepseek-v4-flash", "deepseek-v4-pro"])
+def test_the_unified_plan_is_sglangs(preset, tmp_path, sglang_loaded):
+    budget, env = 70 * 10**9, {"SGLANG_HACK_FLASHMLA_BACKEND": "unified_kv_triton"}
+    chosen = plan(preset, "--kv-memory", "70GB", "--hisparse-config", "{unified_kv: true}")
+    assert any("unified_kv_triton" in note for note in chosen["notes"])
+    check_argv(["--model-path", model_like(preset, tmp_path), *chosen["flags"]], env)
+
+    ours = Rank(load_geometry(preset), budget, 131072, unified_kv=True).pools(3)
+    flags = ["--enable-hisparse", "--disable-radix-cache", "--hisparse-config"]
+    flags += ['{"host_to_device_ratio": 3, "unified_kv": true}']
+    flags += ["--max-running-requests", ours.max_running_requests]
+    theirs = sglangs_pools(tmp_path, flags, budget, env)
+    assert ours.max_total_tokens == theirs.max_total_num_tokens
+    assert ours.device_slots == theirs.c4_max_total_num_tokens
+
+
 @pytest.mark.parametrize("kind", ["dsa", "v4"])
 def test_the_host_pool_and_the_request_count_are_sglangs(kind, sglang_loaded, device):
     from sglang_hisparse_rocm.replay.rig import Rig
@@ -115,7 +134,7 @@ def test_the_flash_case():
     """AMD reports 174 GB a rank for 26.2M tokens. Neither KV layout accounts for that much."""
     flash = load_geometry("deepseek-v4-flash")
     packed = Rank(flash, 1 << 40, 131072).pools(2, cap=26_200_000)
-    unified = Pools(flash, 1024, packed.max_total_tokens, 2)
+    unified = Rank(flash, 1 << 40, 131072, unified_kv=True).pools(2, cap=26_200_000)
     assert [round(pools.host_bytes / 1e9, 1) for pools in (packed, unified)] == [80.5, 140.9]
 
 
@@ -185,6 +204,7 @@ def test_a_config_file_in_any_encoding(tmp_path):
         (["glm5.1"], "Did you mean glm-5.1?"),
         ([__file__], "cannot be read"),
         (["glm-5", "--dp", 3], "does not divide"),
+        (["glm-5", "--hisparse-config", "{unified_kv: true}"], "Only DeepSeek-V4"),
         (["glm-5", "--tp", 2], "weights take about"),
         (["glm-5", "--host-memory", "8GB"], "Not one request"),
         (["glm-5", "--host-memory", "1,500TB"], "ambiguous"),

@@ -11,6 +11,7 @@ from support import MODELS, ROOT, run_python
 
 from sglang_hisparse_rocm import spelling
 from sglang_hisparse_rocm.cli import main
+from sglang_hisparse_rocm.hooks import unified_kv
 from sglang_hisparse_rocm.recipes import build_command, load_recipe, shipped_recipes
 
 TINY_QWEN = {
@@ -55,6 +56,8 @@ def test_every_recipe_and_role_passes_sglangs_checks_as_rocm(tmp_path, device):
     tiny = {"glm": "glm5", "deepseek-v3": "dsv32", "deepseek-v4": "dsv4", "qwen": tmp_path}
     servers = {}
     for name in shipped_recipes():
+        if name.endswith("-unified") and not unified_kv.PATCHES:
+            continue
         recipe = load_recipe(name)
         (model,) = (MODELS / folder for kind, folder in tiny.items() if name.startswith(kind))
         for role in recipe.roles or [None]:
@@ -78,10 +81,19 @@ def test_every_recipe_and_role_passes_sglangs_checks_as_rocm(tmp_path, device):
     result = run_python(code, {"SGLANG_USE_AITER": "1", "PYTHONPATH": path})
     assert result.returncode == 0, result.stdout[-100:] + result.stderr[-3000:]
     seen = json.loads(result.stdout.splitlines()[-1])
-    assert len(seen) == 15
+    assert len(seen) == (23 if unified_kv.PATCHES else 15)
     for name, (hisparse, hicache, page_size) in seen.items():
         assert hicache == ("prefill" in name or "qwen" in name) == (not hisparse), name
         assert "qwen" in name or page_size == (256 if "v4" in name else 64), name
+
+
+def test_a_unified_recipe_sets_the_layout_in_both_roles_and_opts_in_on_decode():
+    name, unset = "deepseek-v4-flash-fp4-unified", {"SGLANG_HACK_FLASHMLA_BACKEND": None}
+    prefill, decode = (command(name, "--role", role, env=unset) for role in ("prefill", "decode"))
+    for server in (prefill, decode):
+        assert server["env"]["SGLANG_HACK_FLASHMLA_BACKEND"] == "unified_kv_triton"
+    config = json.loads(value(decode, "--hisparse-config"))
+    assert (config["unified_kv"], config["top_k"]) == (True, 512)
 
 
 def test_the_list_says_where_each_recipe_was_validated():

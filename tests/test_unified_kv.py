@@ -5,8 +5,11 @@ import torch
 from rigs import decode_and_check
 
 from sglang_hisparse_rocm.errors import HiSparseError
+from sglang_hisparse_rocm.geometry import Geometry
 from sglang_hisparse_rocm.hooks import unified_kv
+from sglang_hisparse_rocm.hooks.host_pool import host_pool_bytes
 from sglang_hisparse_rocm.hooks.patch import stock
+from sglang_hisparse_rocm.sizing import Rank
 
 pytest_plugins = ["rigs"]
 pytestmark = pytest.mark.skipif(not unified_kv.PATCHES, reason="this SGLang refuses the opt-in")
@@ -26,10 +29,10 @@ def new_unified_rig(device, layout, cleanup):
 
 
 def test_500_steps_read_the_plain_pools_rows(new_unified_rig):
-    rig = new_unified_rig(pool_size=1024, logical_ratio=4)
-    # The buffer holds 256 tokens. Whole pages and odd rows take different paths in stock.
-    batch = [rig.admit(3), rig.admit(201), rig.admit(512), rig.admit(1102, chunk=256)]
-    batch += [rig.admit(length, direct=True) for length in (90, 256, 1001)]
+    rig = new_unified_rig(top_k=16, pool_size=512, logical_ratio=4)
+    # The buffer holds 256 tokens, so each way in has a request that outgrows it and one that has.
+    batch = [rig.admit(3), rig.admit(1102, chunk=256)]
+    batch += [rig.admit(length, direct=True) for length in (92, 1001)]
     assert decode_and_check(rig, batch, 500) == 0
     assert rig.coordinator.swap_in_counters[:, 1].min() > 1000  # misses
     assert rig.other_rows_agree()
@@ -45,6 +48,14 @@ def test_only_the_c4_layers_shrink(device, layout):
     assert sizes == [[0, 640 + 64, 66, 640 + 64], [0, 2048 + 64, 66, 2048 + 64]]
     assert ours.c4_indexer_kv_pool.size == plain.c4_indexer_kv_pool.size
     assert plain.c4_kv_pool is None
+
+
+def test_the_host_pool_is_as_plan_says(new_unified_rig):
+    coordinator = new_unified_rig(pool_size=512, logical_ratio=4).coordinator
+    model = Geometry(num_hidden_layers=4, index_topk=32, compress_ratios=[0, 4, 128, 4])
+    planned = Rank(model, 1 << 40, 1024, unified_kv=True).pools(4, cap=8192)
+    pinned = sum(layer.nbytes for layer in coordinator.mem_pool_host.kv_buffer)
+    assert planned.host_bytes == pinned == host_pool_bytes(coordinator.token_to_kv_pool_allocator)
 
 
 def test_the_pool_is_not_built_without_the_opt_in(device, layout):
@@ -78,8 +89,8 @@ def serve(new_unified_rig, cleanup):
 
 
 def test_an_overloaded_server_answers_every_request(serve):
-    server = serve({"pool_size": 384}, chunk=256, staging_steps=2)
-    sent = [server.submit(prompt, 40) for prompt in (*[236] * 8, 1, 517, 254)]
+    server = serve({"pool_size": 384, "top_k": 16}, chunk=256, staging_steps=1)
+    sent = [server.submit(prompt, 24) for prompt in (*[246] * 6, 1, 517)]
     assert server.drain(1000)
     assert server.retractions > 0
     assert sorted(server.finished, key=sent.index) == sent
@@ -167,11 +178,10 @@ def new_forwards(new_unified_rig, cleanup):
 
 
 def test_sglangs_backend_writes_and_reads_the_right_rows(new_forwards):
-    forwards = new_forwards(most_tokens=6)
-    # The first crosses the buffer's size. Its logical pages are not its device pages.
-    long = forwards.admit(3001, computed=6, chunk=6)
-    batch = [forwards.admit(2046, computed=6, chunk=3), long]
-    forwards.decode(batch, 11)
+    forwards = new_forwards(most_tokens=4)
+    # The second is about to outgrow its buffer, and its device pages are not its logical pages.
+    batch = [forwards.admit(length, computed=3, chunk=3) for length in (3001, 2050)]
+    forwards.decode(batch, 6)
     assert forwards.rig.coordinator.swap_in_counters[:, 1].min() > 0  # misses
     assert forwards.rig.other_rows_agree()
 

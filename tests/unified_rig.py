@@ -24,7 +24,7 @@ ROWS = RowLayout(1024)
 
 @contextlib.contextmanager
 def unified_layout(config='{"unified_kv": true}'):
-    """SGLang offers the layout on ROCm only, but the pool and the kernels are not specific to it."""
+    """SGLang offers the layout on ROCm only, but its pool and kernels run anywhere."""
     with (
         mock.patch.object(unified_kv_gate, "is_hip", lambda: True),
         isolated({"SGLANG_HACK_FLASHMLA_BACKEND": "unified_kv_triton"}),

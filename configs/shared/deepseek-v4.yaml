@@ -3,7 +3,7 @@ validated: >-
   By AMD, without this plugin, on two MI355X nodes: GSM8K 0.945 to 0.950.
   Those runs used SGLang patches that no release has.
 departures:
-  - The KV layout is packed, not unified. No SGLang release runs HiSparse on the unified one.
+  - AMD ran the unified KV layout. The -unified recipes do too; the others use the packed one.
   - KV travels by Mooncake, not MoRI, which cannot deliver it to HiSparse. MoRI still carries the MoE.
   - Prefill raises MoRI's dispatch limit to one rank's chunk, as SGLang's argument check demands.
 env:

@@ -66,7 +66,7 @@ def command(model: str, hisparse_config: str | None, as_json: bool, **hardware: 
     parsed = parse_config(hisparse_config)
     if parsed.problems:
         raise Refusal("The server would refuse this configuration:", parsed.problems)
-    deployment = Deployment(load_geometry(model), **hardware)
+    deployment = Deployment(load_geometry(model), unified_kv=parsed.config.unified_kv, **hardware)
     plan = make_plan(deployment, parsed.config)
     if as_json:
         click.echo(json.dumps(dataclasses.asdict(plan), indent=2))

@@ -18,7 +18,7 @@ def aim_compressor(original: Callable[..., Any], self: Any, *args: Any, **kwargs
 
 
 def swap_in(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
-    """In this method, the flag only chooses the kernel for packed rows over that for linear ones."""
+    """In this method, the flag only chooses between the packed and the linear kernel."""
     if not _is_unified(self.mem_pool_device):
         return original(self, *args, **kwargs)
     self.is_dsv4_hisparse = False

@@ -1,0 +1,3 @@
+format: 1
+description: DeepSeek-V4 Flash, FP4 experts, unified KV (experimental), on two MI355X nodes
+extends: [deepseek-v4-flash-fp4, shared/unified-kv]
