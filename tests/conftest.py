@@ -1,12 +1,14 @@
 import os
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 from sglang_hisparse_rocm.replay import standins
 
 DEVICE = standins.choose_device()
 os.environ["HISPARSE_ROCM"] = "on"  # a plugin that does not fit must fail the tests
+torch.set_num_threads(1)  # the tensors are small, and the other cores run other tests
 
 settings.register_profile(
     "seeded",

@@ -28,6 +28,7 @@ def torch_device(with_sglang: bool) -> Iterator[str]:
 
             from sglang_hisparse_rocm.replay import standins
 
+            torch.set_num_threads(1)  # the tensors are small, and threads only wait for each other
             if with_sglang:
                 yield standins.choose_device()
             else:

@@ -7,6 +7,7 @@ a position that is out of range.
 from __future__ import annotations
 
 import inspect
+import logging
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,11 +15,14 @@ from typing import Any
 
 import torch
 
+from sglang_hisparse_rocm import __version__
 from sglang_hisparse_rocm.hooks.patch import Patch
 from sglang_hisparse_rocm.ops import jit, swap_in
 from sglang_hisparse_rocm.ops.host_memory import device_address
 from sglang_hisparse_rocm.ops.rows import V4_PACKED, RowLayout
 from sglang_hisparse_rocm.ops.swap_in import Buffers, Outputs, Plan, Pools, Selection
+
+logger = logging.getLogger(__name__)
 
 _BATCH_BUFFERS = (
     "top_k_device_locs_buffer",
@@ -54,6 +58,12 @@ def prepare(coordinator: Any) -> torch.Tensor:
         )
         swap_in.build(target, layout, coordinator.top_k, coordinator.device_buffer_size, context)
         device_address(coordinator.mem_pool_host.kv_buffer[0], usage.device)
+        # SGLang loads plugins before it sets up logging, so this is the line that operators see.
+        logger.info(
+            "sglang-hisparse-rocm %s serves HiSparse, built for %s",
+            __version__,
+            f"{target.platform} {target.arch}".strip(),
+        )
     return counters_of(coordinator.lru_slots, coordinator.top_k)
 
 

@@ -18,7 +18,7 @@ class FetchShape(NamedTuple):
 
 def swap_in_threads(target: Target, slots: int) -> int:
     """Four slots a thread, in whole waves, up to half of a full workgroup: every wave repeats the
-    scans. Past eight slots a thread, a full one; sizes in between would round the LDS up too far."""
+    scans. Past eight slots a thread, a full one; sizes in between would overflow the LDS."""
     half = _MAX_THREADS // 2
     if slots > 8 * half:
         return _MAX_THREADS

@@ -114,6 +114,7 @@ def test_our_kernel_fetched_the_rows_under_graph_replay(servers, name):
     assert (fetched["1"] == fetched["0"]) == (name == "shared")
     assert_pools_whole(metrics)
     assert set(re.findall(r"Decode batch.*cuda graph: (\w+)", log)) == {"True"}
+    assert "serves HiSparse, built for cuda" in log
     assert "HiSparse swap-in, hit rate" in log
     assert f"max_total_num_tokens={POOL_TOKENS}," in log
 
