@@ -111,3 +111,14 @@ def test_results_print_and_plot(without_graphs, monkeypatch, capsys, tmp_path):
 def test_a_bad_plot_is_refused_before_measuring(arguments, advice):
     result = CliRunner().invoke(main, ["bench", *arguments])
     assert result.exit_code == 1 and advice in result.stderr
+
+
+def test_host_time_is_measured_for_every_kind_and_batch(device, sglang_loaded):
+    from sglang_hisparse_rocm.bench import host_time
+
+    rows = host_time.measure(device, batches=(3, 1), steps=4)
+    kinds = [("dsa", 64), ("dsa", 1), ("v4", 256)]
+    assert [(r.kind, r.page_size, r.batch) for r in rows] == [
+        (*k, b) for k in kinds for b in (1, 3)
+    ]
+    assert all(0 < t.q1 <= t.median <= t.q3 for r in rows for t in (r.ours, r.stock))

@@ -166,14 +166,3 @@ def test_rows_are_exact_when_the_forward_lags_on_its_own_stream(new_rig, kind):
         in_flight.append((step, locs))
     torch.cuda.synchronize()
     assert sum(rig.check() for _ in range(8)) == 0
-
-
-def test_host_time_is_measured_for_every_kind_and_batch(device, sglang_loaded):
-    from sglang_hisparse_rocm.replay import host_time
-
-    rows = host_time.measure(device, batches=(3, 1), steps=4)
-    kinds = [("dsa", 64), ("dsa", 1), ("v4", 256)]
-    assert [(r.kind, r.page_size, r.batch) for r in rows] == [
-        (*k, b) for k in kinds for b in (1, 3)
-    ]
-    assert all(0 < t.low <= t.median <= t.high for r in rows for t in (r.ours, r.stock))

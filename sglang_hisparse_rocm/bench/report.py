@@ -56,7 +56,7 @@ def host_time_rows(device: str, progress: Progress) -> list[Row]:
 
     progress("host time of a decode step")
     load_plugin()
-    from sglang_hisparse_rocm.replay import host_time
+    from sglang_hisparse_rocm.bench import host_time
 
     return [
         {

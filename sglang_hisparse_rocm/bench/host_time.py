@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import statistics
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ import torch
 from sglang.srt.managers import hisparse_coordinator
 
 from sglang_hisparse_rocm.hooks import swap_in
+from sglang_hisparse_rocm.bench.timing import Spread
 from sglang_hisparse_rocm.replay.rig import Rig
 
 _KINDS: tuple[dict[str, Any], ...] = ({"page_size": 64}, {"page_size": 1}, {"kind": "v4"})
@@ -22,21 +22,12 @@ _WARM_UP_STEPS = 8
 
 
 @dataclass(frozen=True)
-class Quartiles:
-    """In microseconds."""
-
-    low: float
-    median: float
-    high: float
-
-
-@dataclass(frozen=True)
 class HostTime:
     kind: str  # "dsa" or "v4"
     page_size: int  # in tokens
     batch: int
-    ours: Quartiles
-    stock: Quartiles  # on its ROCm path, whatever the card
+    ours: Spread
+    stock: Spread  # on its ROCm path, whatever the card
 
     @property
     def speedup(self) -> float:
@@ -81,7 +72,7 @@ def _compare(device: str, kind: dict[str, Any], batches: list[int], steps: int) 
                 for _ in range(_WARM_UP_STEPS + steps)
             ]
             by_rig = zip(*turns[_WARM_UP_STEPS:], strict=True)
-            our_time, stock_time = (Quartiles(*statistics.quantiles(times)) for times in by_rig)
+            our_time, stock_time = (Spread.of(list(times)) for times in by_rig)
             results.append(
                 HostTime(ours.shape.kind, ours.shape.page_tokens, batch, our_time, stock_time)
             )
