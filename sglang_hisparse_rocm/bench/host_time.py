@@ -11,8 +11,8 @@ from unittest import mock
 import torch
 from sglang.srt.managers import hisparse_coordinator
 
-from sglang_hisparse_rocm.hooks import swap_in
 from sglang_hisparse_rocm.bench.timing import Spread
+from sglang_hisparse_rocm.hooks import swap_in
 from sglang_hisparse_rocm.replay.rig import Rig
 
 _KINDS: tuple[dict[str, Any], ...] = ({"page_size": 64}, {"page_size": 1}, {"kind": "v4"})
