@@ -52,6 +52,7 @@ def install(arch: str = "gfx942") -> None:
     sys.modules.setdefault("torchvision._meta_registrations", ModuleType("unused"))
     importlib.import_module("torch._dynamo")  # it probes the hardware, and must see the truth
     _describe_card(arch)
+    _describe_driver(arch)
     _make_streams_synchronous()
     _ignore_pinning()
     sys.meta_path.insert(0, _BinaryFinder())
@@ -125,6 +126,14 @@ def _describe_card(arch: str) -> None:
     rocminfo.write_text(f"#!/bin/sh\necho '{report}'\n")
     rocminfo.chmod(0o755)
     os.environ["PATH"] = os.pathsep.join([folder, os.environ.get("PATH", os.defpath)])
+
+
+def _describe_driver(arch: str) -> None:
+    """Model files of early releases ask Triton on import, and its own driver needs libamdhip64."""
+    target = SimpleNamespace(backend="hip", arch=arch, warp_size=64)
+    driver = SimpleNamespace(get_current_target=lambda: target)
+    with contextlib.suppress(ImportError):
+        importlib.import_module("triton").runtime.driver.set_active(driver)
 
 
 def _make_streams_synchronous() -> None:

@@ -9,7 +9,6 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
-import triton
 
 from sglang_hisparse_rocm.hooks.patch import stock
 from sglang_hisparse_rocm.replay import standins
@@ -66,9 +65,6 @@ def build_pools():
 
 def main():
     standins.install("gfx950")
-    driver = mock.Mock()
-    driver.get_current_target().backend = "hip"
-    triton.runtime.driver.set_active(driver)  # early model files ask it on import
     setattr(importlib.import_module("aiter.ops.triton.fused_kv_cache"), KERNEL, kernel)
     importlib.import_module("sglang.srt.plugins").load_plugins()
 
