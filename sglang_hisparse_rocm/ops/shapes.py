@@ -28,10 +28,10 @@ def swap_in_threads(target: Target, slots: int) -> int:
 def copying_groups(target: Target, batch: int) -> int:
     """The workgroups that each plan a request and copy a share of its misses, in one launch.
 
-    They use compute units that would be idle. Zero when none are: a second launch copies then.
+    They use compute units that would be idle. Zero when too few are: a second launch copies then.
     """
     available = target.compute_units // batch
-    return min(available, max(target.compute_units // 4, 2)) if available >= 2 else 0
+    return min(available, max(target.compute_units // 4, 4)) if available >= 4 else 0
 
 
 def foreground_fetch(target: Target, batch: int) -> FetchShape:
