@@ -6,10 +6,11 @@ import dataclasses
 import importlib
 from typing import Protocol
 
+import torch
+
 from sglang_hisparse_rocm.bench.bed import Bed
 from sglang_hisparse_rocm.bench.cells import SWAP_IN, Cell
 from sglang_hisparse_rocm.hooks.patch import stock
-from sglang_hisparse_rocm.hooks.swap_in import KERNELS, has_plans
 from sglang_hisparse_rocm.ops import swap_in
 
 _STOCK_BLOCK_SIZE = 960  # the default of --hisparse-config's swap_in_block_size
@@ -38,10 +39,16 @@ class Ours:
 
 class Stock:
     def __init__(self) -> None:
-        self._kernels = importlib.import_module(KERNELS)
+        from sglang_hisparse_rocm.hooks import (
+            release,  # it imports SGLang, which `Ours` does without
+        )
+
+        self._kernels = importlib.import_module(release.KERNEL_MODULE)
+        self._compiles = release.HAS_ROCM_HISPARSE or torch.version.hip is None
 
     def can_run(self, cell: Cell) -> bool:
-        return cell.operation == SWAP_IN or has_plans()
+        has_plans = hasattr(self._kernels, "copy_cache_planned_mla")
+        return self._compiles and (cell.operation == SWAP_IN or has_plans)
 
     def swap_in(self, bed: Bed, layer: int) -> None:
         name = f"load_cache_to_device_buffer{'_dsv4' if bed.layout.packed else ''}_mla"

@@ -178,14 +178,23 @@ class V4Allocator(PageMapping, release.StockV4Allocator):
         return self.logical_attn_allocator.full_available_size()
 
     def _free_with(self, free_logical: Callable[[torch.Tensor], None], slots: torch.Tensor) -> None:
-        free_pages = self.logical_attn_allocator.full_attn_allocator.get_all_free_pages()
+        free_pages = release.free_pages_of(self.logical_attn_allocator.full_attn_allocator)
         pages = pages_of(slots, self.page_size)
         refuse_double_free("logical", pages[np.isin(pages, free_pages.cpu().numpy())])
-        # One slot a page: the window allocator widens every slot that it is given to a page.
-        super()._free_with(free_logical, upload(pages * self.page_size, self._torch_device))
+        if release.WINDOW_FREES_WHOLE_PAGES:  # it would widen every slot that it is given to a page
+            slots = upload(pages * self.page_size, self._torch_device)
+        super()._free_with(free_logical, slots)
 
 
+_NEEDS = (
+    *("logical_attn_allocator", "hisparse_attn_allocator", "full_to_hisparse_device_index_mapping"),
+    *("compress_ratio", "size_full", "alloc_logical_only", "free_hisparse"),
+)
 PATCHES = (
-    Patch(f"{release.ALLOCATOR_MODULE}:HiSparseTokenToKVPoolAllocator", TokenAllocator),
-    Patch(f"{release.ALLOCATOR_MODULE}:DeepSeekV4HiSparseTokenToKVPoolAllocator", V4Allocator),
+    Patch(f"{release.ALLOCATOR_MODULE}:HiSparseTokenToKVPoolAllocator", TokenAllocator, _NEEDS),
+    Patch(
+        f"{release.ALLOCATOR_MODULE}:DeepSeekV4HiSparseTokenToKVPoolAllocator",
+        V4Allocator,
+        needs=(*_NEEDS, "hisparse_page_size", "full_available_size"),
+    ),
 )

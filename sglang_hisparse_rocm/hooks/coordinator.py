@@ -18,16 +18,26 @@ from sglang_hisparse_rocm.ops.decode import PerRequest
 from sglang_hisparse_rocm.ops.upload import Indices, upload
 
 
-class Coordinator(stock.HiSparseCoordinator):
+class Coordinator(release.StockCoordinator):
     """Keeps stock's tables as its kernels expect them, so speculation and MiniMax M3 still work."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+        try:
+            super().__init__(*args, **kwargs)
+            self._take_over()
+        except BaseException:
+            # Memory that is unmapped while registered breaks whatever is mapped there next.
+            if hasattr(self, "mem_pool_host"):
+                release.unpin(self.mem_pool_host)
+            raise
+
+    def _take_over(self) -> None:
         self._allocator = self.token_to_kv_pool_allocator
         self._device_pages = self._allocator.hisparse_attn_allocator.pages
         self._skip_first_backup = np.zeros(len(self.req_device_buffer_size), bool)
         self.ledger = self._allocator.ledger = Ledger(self, self.spec_swap.scratch_capacity)
         self._refuse_unusable_sizes()
+        release.refuse_unreachable(self.mem_pool_host, self.lru_slots.device)
         self._step = DecodeStep(self, self.ledger)
         self.swap_in_counters = swap_in.prepare(self)
 
@@ -172,11 +182,25 @@ class Coordinator(stock.HiSparseCoordinator):
             )
 
 
+_METHODS = (
+    *("admit_request_into_staging", "admit_request_direct", "alloc_device_buffer"),
+    *("map_last_loc_to_buffer", "wait_for_pending_backup", "swap_in_selected_pages"),
+)
+_TABLES = (
+    *("req_to_device_buffer", "req_device_buffer_size", "padded_buffer_size", "item_size_bytes"),
+    *("req_to_host_pool", "req_to_host_pool_allocated_len", "mem_pool_host", "mem_pool_device"),
+    *("req_device_buffer_tokens", "req_device_buffer_token_locs", "lru_slots", "_lru_init"),
+    *("_device_buffer_arange_i32", "_skip_first_backup"),
+)
+_STREAMS = (
+    *("write_staging_stream", "decode_backup_stream", "decode_producer_stream"),
+    *("_backup_done_event", "_has_pending_backup"),
+)
 PATCHES = (
     Patch(
         "sglang.srt.managers.hisparse_coordinator:HiSparseCoordinator",
         Coordinator,
-        needs=("alloc_device_buffer", "map_last_loc_to_buffer", "release_request"),
+        needs=(*_METHODS, *_TABLES, *_STREAMS, *release.RELEASE_NEEDS),
     ),
     *speculative.PATCHES,
     *overload.PATCHES,

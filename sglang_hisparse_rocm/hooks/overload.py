@@ -1,24 +1,25 @@
-"""Two places where the scheduler itself must know about HiSparse's pools."""
+"""The places where the scheduler itself must know about HiSparse's pools."""
 
 from __future__ import annotations
 
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from sglang_hisparse_rocm.hooks import release
 from sglang_hisparse_rocm.hooks.patch import Patch
 
 logger = logging.getLogger(__name__)
+
+_CAREFUL_RATIO = 1.0  # the estimate of new tokens fell short, so admit with care
 
 
 def requeue_last_request(
     original: Callable[..., Any], *, batch: Any, request_retirer: Any
 ) -> tuple[list[Any], float, list[Any]]:
     """Stock aborts a lone request that cannot grow, though a staging request has the memory."""
-    ledger = getattr(batch.token_to_kv_pool_allocator, "ledger", None)
-    others_hold_memory = ledger is not None and ledger.rows_in_use() > 1
-    if not others_hold_memory or len(batch.reqs) != 1 or batch.check_decode_mem():
+    if not _waits_for_others(batch):
         return original(batch=batch, request_retirer=request_retirer)
 
     from sglang.srt.managers.schedule_batch import _retract_victim
@@ -26,14 +27,67 @@ def requeue_last_request(
     (req,) = batch.reqs
     can_resume = _retract_victim(req, request_retirer=request_retirer, evict_for_req_count=0)
     batch.filter_batch(keep_indices=[])
-    new_token_ratio = 1.0  # the estimate fell short, so admit with care
-    return ([req], new_token_ratio, []) if can_resume else ([], new_token_ratio, [req])
+    return ([req], _CAREFUL_RATIO, []) if can_resume else ([], _CAREFUL_RATIO, [req])
+
+
+def requeue_last_request_of_batch(
+    original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any
+) -> tuple[list[Any], float, list[Any]]:
+    """The same, where the batch retracts. There a beam group, or a PD request, cannot resume."""
+    if (
+        not _waits_for_others(self)
+        or release.is_decode_server()
+        or getattr(self.reqs[0], "beam_group", None) is not None
+    ):
+        return original(self, *args, **kwargs)
+    (req,) = self.reqs
+    self.release_req(0, 0, *args, **kwargs)
+    self.filter_batch(keep_indices=[])
+    return [req], _CAREFUL_RATIO, []
+
+
+def _waits_for_others(batch: Any) -> bool:
+    ledger = _ledger_of(batch)
+    others_hold_memory = ledger is not None and ledger.rows_in_use() > 1
+    return others_hold_memory and len(batch.reqs) == 1 and not batch.check_decode_mem()
+
+
+def ask_for_decode_capacity(
+    original: Callable[..., bool], self: Any, selected_indices: list[int] | None = None
+) -> bool:
+    """Stock compares the new tokens with the free device slots, though buffers grow otherwise."""
+    if _ledger_of(self) is None:
+        return original(self, selected_indices)
+    return self.token_to_kv_pool_allocator.check_decode_capacity(
+        num_tokens=self.new_tokens_required_next_decode(selected_indices),
+        tree_cache=self.tree_cache,
+        requests=self.reqs
+        if selected_indices is None
+        else [self.reqs[i] for i in selected_indices],
+    )
+
+
+def ask_for_longest_output(original: Callable[..., None], self: Any, req: Any) -> None:
+    """Stock accepts requests that can never be prefilled, and they block the queue for ever."""
+    original(self, req)
+    if _ledger_of(self) is None:
+        return
+    sampling, prompt = req.sampling_params, len(req.origin_input_ids)
+    allowed = self.token_to_kv_pool_allocator.max_new_tokens_for_memory(
+        prompt, sampling.max_new_tokens
+    )
+    if allowed is None:
+        req.set_finish_with_abort(
+            f"Request prompt exceeds the KV memory budget: its {prompt} tokens do not fit "
+            "HiSparse's device pool."
+        )
+    sampling.max_new_tokens = allowed or 0
+    sampling.min_new_tokens = min(sampling.min_new_tokens, sampling.max_new_tokens)
 
 
 def check_pools_when_idle(original: Callable[[Any], None], self: Any) -> None:
     """Stock turns its leak check off under HiSparse."""
-    allocator = self.token_to_kv_pool_allocator
-    ledger = getattr(allocator, "ledger", None)
+    allocator, ledger = self.token_to_kv_pool_allocator, _ledger_of(self)
     if ledger and (leaks := allocator.verify_byte_accounting()) and self.is_fully_idle():
         from sglang.srt.environ import envs
 
@@ -49,12 +103,27 @@ def check_pools_when_idle(original: Callable[[Any], None], self: Any) -> None:
     original(self)
 
 
+def _ledger_of(holder: Any) -> Any:
+    """None unless the scheduler or batch runs on the plugin's pools."""
+    return getattr(holder.token_to_kv_pool_allocator, "ledger", None)
+
+
 @functools.lru_cache(maxsize=1)
 def _warn_once(message: str) -> None:
     logger.warning(message)
 
 
-PATCHES = (
-    Patch("sglang.srt.managers.schedule_batch:retract_decode", requeue_last_request, optional=True),
-    Patch("sglang.srt.managers.scheduler:Scheduler.on_idle", check_pools_when_idle),
-)
+def _patches() -> Iterator[Patch]:
+    batches, scheduler = "sglang.srt.managers.schedule_batch", "sglang.srt.managers.scheduler"
+    yield Patch(f"{scheduler}:Scheduler.on_idle", check_pools_when_idle)
+    if release.BATCH_RETRACTS:
+        yield Patch(f"{batches}:ScheduleBatch.retract_decode", requeue_last_request_of_batch)
+    else:
+        yield Patch(f"{batches}:retract_decode", requeue_last_request)
+    if not release.ASKS_FOR_DECODE_CAPACITY:
+        yield Patch(f"{batches}:ScheduleBatch.check_decode_mem", ask_for_decode_capacity)
+    if not release.ASKS_FOR_LONGEST_OUTPUT:
+        yield Patch(f"{scheduler}:Scheduler.init_req_max_new_tokens", ask_for_longest_output)
+
+
+PATCHES = tuple(_patches())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import importlib
 import inspect
 from collections.abc import Callable, Iterator
@@ -19,7 +20,7 @@ class Patch:
 
     target: str  # "package.module:Class.method"
     replacement: Callable[..., Any]
-    needs: tuple[str, ...] = ()  # attributes that the target must have
+    needs: tuple[str, ...] = ()  # attributes that the target, or its instances, must have
     optional: bool = False  # some releases lack the target, and need no patch
 
     @property
@@ -47,7 +48,7 @@ class Patch:
         if (found := self.find()) is None:
             return [] if self.optional else [f"{self.dotted} does not exist"]
         original = stock(found)
-        lacking = [name for name in self.needs if not hasattr(original, name)]
+        lacking = [name for name in self.needs if not provides(original, name)]
         return [f"{self.dotted} has no {name}" for name in lacking] + [
             f"{name} takes ({', '.join(p.name for p in theirs)}), which the plugin does not expect"
             for name, theirs, ours in self._signatures(original)
@@ -85,6 +86,17 @@ def stock(patched: Any) -> Any:
         return next(cls for cls in patched.__mro__ if cls.__module__.startswith("sglang."))
     # Stop at SGLang's own decorators, such as caches: unwrap the registry's wrappers alone.
     return inspect.unwrap(patched, stop=lambda function: not _is_hook_wrapper(function))
+
+
+def provides(owner: Any, name: str) -> bool:
+    """Whether `owner` has the attribute, or is a class whose own code gives it to its instances."""
+    return hasattr(owner, name) or any(
+        step.opname == "STORE_ATTR" and step.argval == name
+        for cls in getattr(owner, "__mro__", ())
+        for member in filter(inspect.isfunction, vars(cls).values())
+        if name in (code := inspect.unwrap(member).__code__).co_names
+        for step in dis.get_instructions(code)
+    )
 
 
 def _is_hook_wrapper(function: Any) -> bool:

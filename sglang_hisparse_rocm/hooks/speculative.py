@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from sglang_hisparse_rocm.hooks import release
 from sglang_hisparse_rocm.hooks.patch import Patch
 from sglang_hisparse_rocm.ops import host_memory
 
@@ -36,7 +37,7 @@ def use_device_address(
 
 PATCHES = (
     Patch(
-        "sglang.kernels.ops.kvcache.hisparse:load_cache_to_device_buffer_spec_mla",
+        f"{release.KERNEL_MODULE}:load_cache_to_device_buffer_spec_mla",
         use_device_address,
         optional=True,
     ),

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from sglang_hisparse_rocm import __version__
+from sglang_hisparse_rocm.hooks import release
 from sglang_hisparse_rocm.hooks.patch import Patch
 from sglang_hisparse_rocm.ops import jit, swap_in
 from sglang_hisparse_rocm.ops.host_memory import device_address
@@ -186,7 +187,7 @@ def _names(function: Callable[..., None]) -> list[str]:
     return list(inspect.signature(function).parameters)
 
 
-KERNELS = "sglang.kernels.ops.kvcache.hisparse"
+KERNELS = release.KERNEL_MODULE
 _REPLAY = Patch(f"{KERNELS}:copy_cache_planned_mla", replay_plan, optional=True)
 PATCHES = (
     Patch(f"{KERNELS}:load_cache_to_device_buffer_mla", _swap_in_for(packed=False)),

@@ -14,9 +14,9 @@ from sglang.srt.mem_cache.allocator.swa import SWATokenToKVPoolAllocator
 from sglang.srt.mem_cache.deepseek_v4_memory_pool import DeepSeekV4TokenToKVPool
 from sglang.srt.mem_cache.hisparse_memory_pool import HiSparseDSATokenToKVPool
 
-from sglang_hisparse_rocm.hooks import release
 from sglang_hisparse_rocm.hooks.patch import stock
 from sglang_hisparse_rocm.ops.rows import V4_PACKED, RowLayout
+from sglang_hisparse_rocm.replay import release
 
 _V4_PAGE_TOKENS = 256
 
@@ -135,8 +135,6 @@ def _v4_allocator(shape: Shape, device: str) -> Any:
         page_size=_V4_PAGE_TOKENS,
         swa_page_size=_V4_PAGE_TOKENS,
         dtype=torch.float8_e4m3fn,
-        c4_state_dtype=torch.float32,
-        c128_state_dtype=torch.float32,
         qk_nope_head_dim=448,
         qk_rope_head_dim=64,
         indexer_head_dim=128,
@@ -145,6 +143,7 @@ def _v4_allocator(shape: Shape, device: str) -> Any:
         enable_memory_saver=False,
         compression_ratios=[*[shape.compress_ratio] * shape.layers, 128],
         enable_hisparse=True,
+        **release.state_dtypes(DeepSeekV4TokenToKVPool, torch.float32),
     )
     logical = SWATokenToKVPoolAllocator(
         tokens, tokens, _V4_PAGE_TOKENS, pool.dtype, device, pool, False

@@ -12,19 +12,18 @@ Load the plugin first. Lengths are in tokens; positions are in KV entries.
 from __future__ import annotations
 
 import array
+import contextlib
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from sglang.srt.managers.req import Req
-from sglang.srt.managers.scheduler_components.request_list import IndexedReqList, ListKind, move
-from sglang.srt.runtime_context import get_context
 from sglang.srt.sampling.sampling_params import SamplingParams
 
-from sglang_hisparse_rocm.hooks.release import length_of, row_of, set_length
+from sglang_hisparse_rocm.hooks.release import length_of, row_of, unpin
 from sglang_hisparse_rocm.ops.upload import upload
+from sglang_hisparse_rocm.replay import release
 from sglang_hisparse_rocm.replay.contents import Contents
 from sglang_hisparse_rocm.replay.pools import Shape, build_coordinator
 
@@ -53,13 +52,11 @@ class Rig:
     def __init__(self, device: str, *, stock: bool = False, **shape: Any) -> None:
         """`shape` takes the fields of `Shape`. Close rigs in the reverse order of building."""
         self.device, self.shape = torch.device(device), Shape(**shape)
-        self._settings = get_context().override_server_args(page_size=self.shape.page_tokens)
-        self._settings.install()
-        try:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(release.server_settings(page_size=self.shape.page_tokens))
             self.coordinator = build_coordinator(self.shape, device, stock)
-        except BaseException:
-            self._settings.restore()
-            raise
+            stack.callback(unpin, self.coordinator.mem_pool_host)
+            self._resources = stack.pop_all()
         self.allocator = self.coordinator.token_to_kv_pool_allocator
         self.request_pool = self.coordinator.req_to_token_pool
         self.contents = Contents(self.shape.layout, device)
@@ -76,8 +73,7 @@ class Rig:
     def close(self) -> None:
         if self.device.type != "cpu":
             torch.cuda.synchronize()
-        self.coordinator.destroy()
-        self._settings.restore()
+        self._resources.close()
 
     def free_slots(self) -> FreeSlots:
         return FreeSlots(
@@ -105,15 +101,13 @@ class Rig:
 
     def can_prefill(self, length: int) -> bool:
         """The gate for a new prompt."""
-        reserve = self.allocator.request_slot_reserve(
-            has_req_pool_slot=False, prefill_tokens=length
-        )
+        reserve = release.slot_reserve(self.allocator, length)
         fits = self._paged(length) + reserve <= self.allocator.available_size()
         return fits and self.request_pool.available_size() > 0
 
     def new_request(self, length: int, **sampling: Any) -> Any:
         prompt = array.array("q", bytes(8 * length))
-        return Req(str(next(self._ids)), "", prompt, SamplingParams(**sampling))
+        return release.new_request(str(next(self._ids)), "", prompt, SamplingParams(**sampling))
 
     def prefill(self, req: Any, tokens: int) -> None:
         """Allocate and write the prompt's next `tokens`."""
@@ -135,7 +129,7 @@ class Rig:
 
     def finish_staging(self) -> list[Any]:
         self.coordinator.write_staging_stream.synchronize()
-        return self.coordinator.move_ready_reqs(IndexedReqList(ListKind.DECODING))
+        return release.staged_requests(self.coordinator)
 
     def receive(self, req: Any) -> None:
         """As in a PD decode server before `admit_request_direct`, the prompt lands on the host."""
@@ -158,9 +152,7 @@ class Rig:
     def can_decode(self, batch: Sequence[Any]) -> bool:
         """The gate for one step of `batch`."""
         tokens = sum(self._paged(length_of(r) + 1) - self._paged(length_of(r)) for r in batch)
-        return self.allocator.check_decode_capacity(
-            num_tokens=tokens, tree_cache=None, requests=batch
-        )
+        return release.can_decode(self.allocator, tokens, batch)
 
     def decode(self, batch: Sequence[Any]) -> bool:
         """Gate, allocate, remap and write one token each. False if the gate says no."""
@@ -198,7 +190,7 @@ class Rig:
         """What the scheduler does with the new slots."""
         self._table[step.rows, step.lengths - 1] = locs.int()
         for req in step.requests:
-            set_length(req, length_of(req) + 1)
+            release.set_length(req, length_of(req) + 1)
 
     def write_token(self, step: Step, locs: torch.Tensor) -> None:
         """What a decode forward does before swap-in."""
@@ -250,8 +242,7 @@ class Rig:
 
     def release(self, req: Any) -> None:
         """Finish, abort or retract a request, at any stage."""
-        move([req], IndexedReqList(ListKind.WAITING))  # out of the staging queue, if it is there
-        self.coordinator.release_request(req)
+        release.retire(self.coordinator, req)
         self.allocator.free(self._table[row_of(req), : length_of(req)].long())
         self.request_pool.free(req)
 
@@ -288,4 +279,4 @@ class Rig:
             raise MemoryError("The allocator has no room for this prompt.")
         start = length_of(req)
         self._table[row_of(req), start : start + len(locs)] = locs
-        set_length(req, start + len(locs))
+        release.set_length(req, start + len(locs))

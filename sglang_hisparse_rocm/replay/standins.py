@@ -117,6 +117,8 @@ def _describe_card(arch: str) -> None:
     for name, answer in answers.items():
         setattr(torch.cuda, name, lambda *args, _answer=answer, **kwargs: _answer)
     torch.version.hip = "7.2.0"
+    module_of = torch.get_device_module
+    setattr(torch, "get_device_module", lambda device=None: module_of(device or "cuda"))  # noqa: B010
 
     # SGLang runs rocminfo to learn the memory size.
     folder = tempfile.mkdtemp(prefix="hisparse-standin-")
