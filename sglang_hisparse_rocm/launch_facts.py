@@ -14,18 +14,22 @@ class Stock:
     """What the installed SGLang can do. A rule refuses only what this says is missing."""
 
     backends: tuple[str, ...]  # DSA backends for this platform and KV dtype, the default first
+    aiter_reads_fp8: bool
     speculates: bool  # the coordinator has a speculative swap
     speculates_v4: bool
-    algorithms: tuple[str, ...] | None  # the ones that SGLang accepts, where it keeps a list
+    algorithms: tuple[str, ...]  # the ones whose draft tokens get HiSparse slots
     max_draft_tokens: int
     max_draft_positions: int  # draft tokens times top-k
     unstaged_algorithms: frozenset[str]  # accepted, but the staging queue raises on them
+    receives_v4: bool  # a decode server tells the sender both its host and its GPU pages
     v4_needs_mooncake: bool
     draft_needs_mooncake: bool
     unified_kv_misfits: Callable[[], list[str]]  # slow: it imports the attention backend
-    mori_registers_host_memory: bool  # by itself, or through `hooks.mori`
+    gpu_only_transfer_backends: frozenset[str]  # they register the host pool as GPU memory
+    checksums_host_pool: bool
     prefill_role_translates_slots: bool
     drops_pooled_index_tail: bool
+    admits_past_gpu_pool: bool  # a request may be as long as the host pool
 
 
 @dataclass(frozen=True)
@@ -46,8 +50,10 @@ class Launch:
     unified_kv_fp8: bool
     radix_cache: bool
     mixed_chunk: bool
+    dcp_size: int
     role: str  # "null" (colocated), "prefill" or "decode"
     transfer_backend: str
+    kv_checksum: bool
     speculative_algorithm: str | None
     has_draft_kv: bool
     draft_tokens: int | None

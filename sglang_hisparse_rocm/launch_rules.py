@@ -125,6 +125,9 @@ def _scheduling(launch: Launch) -> Iterator[Problem]:
     if launch.mixed_chunk:
         cause = "a prefill batch cannot carry HiSparse decode requests"
         yield Problem("--enable-mixed-chunk", cause, "remove --enable-mixed-chunk")
+    if launch.dcp_size > 1:
+        cause = "each rank would hold a share of a request's KV, and HiSparse addresses it whole"
+        yield Problem("--dcp-size", cause, f"remove --dcp-size, or {_DROP_HISPARSE}")
 
 
 def _backends(launch: Launch) -> Iterator[Problem]:
@@ -135,10 +138,14 @@ def _backends(launch: Launch) -> Iterator[Problem]:
         fix = " or ".join(f"--kv-cache-dtype {dtype}" for dtype in KV_DTYPES)
         yield Problem("--kv-cache-dtype", cause, fix)
     allowed = launch.stock.backends
+    no_aiter = launch.kv_cache_dtype == "fp8_e4m3" and not launch.stock.aiter_reads_fp8
     where = "on ROCm" if launch.rocm else f"on CUDA with {launch.kv_cache_dtype} KV"
     for phase, backend in (("prefill", launch.prefill_backend), ("decode", launch.decode_backend)):
-        if allowed and backend not in (None, *allowed):
-            flag = f"--dsa-{phase}-backend"
+        flag = f"--dsa-{phase}-backend"
+        if launch.rocm and backend == "aiter" and no_aiter:
+            cause = "this SGLang's AITER attention cannot read FP8 KV; that code came in 0.5.14"
+            yield Problem(flag, cause, f"{flag} {allowed[0]}, or --kv-cache-dtype bfloat16")
+        elif allowed and backend not in (None, *allowed):
             cause = f"{backend} cannot serve HiSparse {where}; {', '.join(allowed)} can"
             yield Problem(flag, cause, f"{flag} {allowed[0]}, or leave the flag out")
 
@@ -152,7 +159,7 @@ def _speculation(launch: Launch, parsed: ParsedConfig) -> Iterator[Problem]:
         yield Problem(flag, f"HiSparse has no speculative swap for {what}", _DROP_SPECULATION)
         return
     unstaged = algorithm in stock.unstaged_algorithms and launch.role != "decode"
-    if unstaged or (stock.algorithms and algorithm not in stock.algorithms):
+    if unstaged or algorithm not in stock.algorithms:
         how = "stops the server at the first decode" if unstaged else "writes KV to unmapped rows"
         cause = f"{algorithm} with HiSparse {how}"
         yield Problem(flag, cause, f"{flag} EAGLE, or {_DROP_SPECULATION}")
@@ -191,14 +198,32 @@ def _disaggregation(launch: Launch) -> Iterator[Problem]:
     if launch.role == "prefill" and not stock.prefill_role_translates_slots:
         cause = "a prefill server would send KV from the wrong rows; HiSparse only helps decode"
         yield Problem("--enable-hisparse", cause, f"{_DROP_HISPARSE} here; keep it on decode")
-    if launch.role != "decode" or backend == "fake" or backend.startswith("mooncake"):
+    if launch.role != "decode" or backend == "fake":
         return
+    if launch.kv_checksum and not stock.checksums_host_pool:
+        flag = "--disaggregation-enable-kv-checksum"
+        cause = "the checksum does not follow the received KV into HiSparse's host pool"
+        yield Problem(flag, cause, f"remove {flag}, on the prefill server too")
+    if launch.family == "v4" and not stock.receives_v4:
+        cause = (
+            "this SGLang's decode server has DeepSeek-V4's indexer and C128 KV written to the "
+            "host pool's page numbers, so attention silently reads other requests' rows"
+        )
+        yield Problem(
+            "--enable-hisparse", cause, f"install SGLang 0.5.18 or later, or {_DROP_HISPARSE}"
+        )
+    elif not backend.startswith("mooncake"):
+        yield from _other_transfer_backend(launch)
+
+
+def _other_transfer_backend(launch: Launch) -> Iterator[Problem]:
+    stock, backend = launch.stock, launch.transfer_backend
     if launch.family == "v4" and stock.v4_needs_mooncake:
         cause = f"{backend} cannot deliver DeepSeek-V4's KV to HiSparse: the first request fails"
     elif launch.has_draft_kv and stock.draft_needs_mooncake:
         cause = f"{backend} cannot deliver a draft model's KV to HiSparse: the first request fails"
-    elif backend == "mori" and not stock.mori_registers_host_memory:
-        cause = "mori registers HiSparse's host pool as GPU memory"
+    elif backend in stock.gpu_only_transfer_backends:
+        cause = f"{backend} registers HiSparse's host pool as GPU memory"
     else:
         return
     yield Problem("--disaggregation-transfer-backend", cause, _USE_MOONCAKE)

@@ -1,9 +1,12 @@
 """Runs SGLang's real argument checks on a command line, and leaves the process as it was."""
 
 import contextlib
+import importlib
+import inspect
 import json
 import os
 import sys
+from types import SimpleNamespace
 from unittest import mock
 
 from support import MODELS
@@ -57,11 +60,38 @@ def resolved(arguments):
     return adapter._resolved(arguments)
 
 
+def find(module, name):
+    """Something in `sglang.srt`; None on a release that lacks it."""
+    try:
+        return getattr(importlib.import_module(f"sglang.srt.{module}"), name, None)
+    except ModuleNotFoundError:
+        return None
+
+
 @contextlib.contextmanager
 def published(arguments):
-    """As a spawned scheduler has them."""
-    from sglang.srt import runtime_context
-
-    with runtime_context.get_context().override_server_args():  # restores what was published
-        runtime_context.publish(arguments, role="scheduler")
+    """As a spawned scheduler has them. Older releases hand the arguments down instead."""
+    if publish := find("runtime_context", "publish"):
+        with find("runtime_context", "get_context")().override_server_args():  # restores them
+            publish(arguments, role="scheduler")
+            yield
+    else:
         yield
+
+
+def call_in_scheduler(function, arguments, **options):
+    if "server_args" in inspect.signature(function).parameters:
+        options["server_args"] = arguments
+    with published(arguments):
+        return function(**options)
+
+
+def row_width(arguments, dtype):
+    """The elements in a row of the KV pool that SGLang would build."""
+    from sglang_hisparse_rocm.hooks.server_args import adapter
+
+    facts = {"model_config": adapter._model_config(arguments), "kv_cache_dtype": dtype}
+    if calculate := find("mem_cache.kv_cache_configurator", "calculate_mla_kv_cache_dim"):
+        return call_in_scheduler(calculate, arguments, **facts)
+    runner = find("model_executor.model_runner_kv_cache_mixin", "ModelRunnerKVCacheMixin")
+    return runner.calculate_mla_kv_cache_dim(SimpleNamespace(server_args=arguments, **facts))

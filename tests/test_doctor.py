@@ -1,5 +1,6 @@
 """`doctor`, on this machine and on broken ones."""
 
+import contextlib
 import json
 import resource
 import sys
@@ -7,11 +8,14 @@ import sys
 import pytest
 import torch
 from click.testing import CliRunner
+from launching import check_argv
+from support import MODELS
 
 from sglang_hisparse_rocm import plugin
 from sglang_hisparse_rocm.cli import doctor, doctor_probe, main
 from sglang_hisparse_rocm.diagnosis import host, packages
 from sglang_hisparse_rocm.diagnosis.finding import Finding
+from sglang_hisparse_rocm.problems import Refusal
 
 
 def write(root, files):
@@ -46,6 +50,25 @@ def test_it_reports_the_release_and_every_hook(tmp_path, sglang_loaded):
     assert all(f"hook {feature.name}" in found for feature in plugin.FEATURES)
     assert {finding.status for finding in found.values()} <= {"ok", "skipped"}
     assert torch.version.hip is None or "gfx9" in found["GPU"].detail
+
+
+@pytest.mark.parametrize(
+    ("check", "model", "flags"),
+    [
+        ("speculation", "glm5", "--speculative-algorithm EAGLE"),
+        ("V4 decode server", "dsv4", "--disaggregation-mode decode"),
+    ],
+)
+def test_what_it_offers_starts_and_the_rest_is_refused(
+    check, model, flags, tmp_path, monkeypatch, sglang_loaded
+):
+    from sglang.srt.layers.attention.dsa import utils
+
+    monkeypatch.setattr(utils, "aiter_can_use_preshuffle_paged_mqa", lambda: True)
+    offered = probe_here(tmp_path, "SGLang")[check].status == "ok"
+    words = ["--model-path", MODELS / model, "--enable-hisparse", "--disable-radix-cache"]
+    with contextlib.nullcontext() if offered else pytest.raises(Refusal):
+        check_argv([*words, *flags.split()])
 
 
 def test_only_a_core_misfit_blocks(tmp_path, monkeypatch, sglang_loaded):

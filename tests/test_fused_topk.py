@@ -1,10 +1,13 @@
 """Hook 5, on SGLang's own gate."""
 
+import inspect
 import itertools
 from types import FunctionType, SimpleNamespace
 
 import pytest
 import torch
+from launching import check_argv, published
+from support import MODELS
 
 from sglang_hisparse_rocm.hooks.fused_topk import PATCHES, admit_hip
 from sglang_hisparse_rocm.hooks.patch import stock
@@ -44,3 +47,20 @@ def test_hip_is_admitted_and_every_other_veto_stays(gate, knows_hip, platform, m
 
 def test_an_older_gate_turns_hip_away_by_itself(gate):
     assert not in_server(gate, False, "hip", True, "decode", False, False)()
+
+
+@pytest.mark.skipif(torch.version.hip is None, reason="about ROCm's gate")
+@pytest.mark.parametrize("veto", [None, "fusion off", "HiSparse", "prefill", "DCP"])
+def test_a_rocm_decode_server_gets_the_fused_topk(gate, veto, monkeypatch):
+    """SGLang's caller of the installed gate, with a server's own arguments."""
+    from sglang.srt.layers.attention.dsa import utils
+    from sglang.srt.runtime_context import get_parallel
+
+    flags = ["--disaggregation-mode", "prefill" if veto == "prefill" else "decode"]
+    flags += ["--enable-hisparse"] * (veto == "HiSparse")
+    arguments = check_argv(["--model-path", MODELS / "glm5", *flags])
+    monkeypatch.setenv("SGLANG_DSA_FUSE_TOPK", "0" if veto == "fusion off" else "1")
+    with published(arguments), get_parallel().override(dcp_enabled=veto == "DCP"):
+        assert utils.should_use_dsa_fused_topk(True) == (veto is None)
+        stock_admits_hip = "is_hip()" in inspect.getsource(gate)
+        assert gate() == (veto is None and stock_admits_hip)

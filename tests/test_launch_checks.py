@@ -11,17 +11,31 @@ from unittest import mock
 
 import pytest
 import torch
-from launching import check_argv, published, resolved, write_model
+from launching import call_in_scheduler, check_argv, resolved, row_width, write_model
 from support import MODELS
 
 from sglang_hisparse_rocm.config import parse_config
 from sglang_hisparse_rocm.hooks.patch import stock
-from sglang_hisparse_rocm.hooks.server_args import adapter, default_backend
+from sglang_hisparse_rocm.hooks.server_args import adapter, backends
+from sglang_hisparse_rocm.installed import sglang_source
 from sglang_hisparse_rocm.launch_rules import find_problems
 from sglang_hisparse_rocm.problems import Refusal
 
 pytestmark = pytest.mark.usefixtures("sglang_loaded")
 rocm = pytest.mark.skipif(torch.version.hip is None, reason="about ROCm's defaults")
+
+# What the release has, told by other signs than those that the plugin goes by.
+COORDINATOR = sglang_source("srt/managers/hisparse_coordinator.py")
+DECODE_SERVER = sglang_source("srt/disaggregation/decode.py")
+FIELDS = sglang_source("srt/server_args.py") + sglang_source("srt/arg_groups/fields/*.py")
+POLICY = sglang_source("srt/arg_groups/hisparse_hook.py")
+HAS_ROCM_POLICY = "HISPARSE_ROCM_DSA_BACKENDS" in POLICY
+SPECULATES = "def prepare_spec_verify" in COORDINATOR
+MOST_DRAFT_TOKENS = 8 if "SPEC_SWAP_MAX_STEPS" in COORDINATOR else 4
+RECEIVES_V4 = "device_page_indices" in DECODE_SERVER
+NIXL_KNOWS_HOST_MEMORY = "kv_data_mem_kinds" in DECODE_SERVER
+
+speculating = pytest.mark.skipif(not SPECULATES, reason="this release has no speculative swap")
 
 ON = ["--enable-hisparse", "--disable-radix-cache"]
 DECODE = ["--disaggregation-mode", "decode", "--disaggregation-transfer-backend"]
@@ -60,23 +74,22 @@ def page_64(monkeypatch):
 def sglang_sees(arguments):
     from sglang.srt.mem_cache.sparsity import parse_hisparse_config
 
-    with published(pickle.loads(pickle.dumps(arguments))):
-        seen = parse_hisparse_config()
+    seen = call_in_scheduler(parse_hisparse_config, pickle.loads(pickle.dumps(arguments)))
     return seen.top_k, seen.device_buffer_size, seen.host_to_device_ratio
 
 
-def test_a_spawned_process_sees_the_clean_value():
+@pytest.mark.parametrize("check", [None, lambda arguments: None], ids=["server", "benchmark"])
+def test_a_spawned_process_sees_the_clean_value(check):
     typed = "\ufeff{\u201cDevice_Buffer_Size\u201d: '6144', 'host_to_device_ratio': 5.0,}\r\n"
-    seen = sglang_sees(launch(*ON, "--hisparse-config", typed))
+    seen = sglang_sees(launch(*ON, "--hisparse-config", typed, check=check))
     assert repr(seen) == "(2048, 6144, 5)"
 
 
 def test_the_buffer_is_held_to_the_models_top_k_not_the_configs(caplog):
-    assert sglang_sees(launch(*ON, *config(device_buffer_size=1024), model="dsv4"))[:2] == (
-        512,
-        1024,
-    )
     with caplog.at_level(logging.WARNING):
+        arguments = launch(*ON, *config(device_buffer_size=1024), model="dsv4")
+        assert sglang_sees(arguments)[:2] == (512, 1024)
+        assert "has no effect" not in caplog.text
         arguments = launch(*ON, *config(top_k=4096, device_buffer_size=2048, page_size=16))
     assert sglang_sees(arguments)[:2] == (2048, 2048)
     assert "top_k: 4096 has no effect" in caplog.text
@@ -115,28 +128,57 @@ def test_a_server_without_hisparse_is_left_alone():
 
 @rocm
 @pytest.mark.parametrize("dtype", ["bfloat16", "fp8_e4m3"])
-@pytest.mark.parametrize("backend", [None, "aiter", "triton"])
-def test_rocm_backends_keep_the_raw_row(backend, dtype):
-    from sglang.srt.mem_cache.kv_cache_configurator import calculate_mla_kv_cache_dim
-
+@pytest.mark.parametrize("backend", [None, "tilelang", "aiter", "triton"])
+def test_rocm_backends_keep_the_raw_row_or_are_refused(backend, dtype):
     chosen = ["--dsa-prefill-backend", backend, "--dsa-decode-backend", backend] if backend else []
-    arguments = launch(*ON, "--kv-cache-dtype", dtype, *chosen)
-    view = resolved(arguments)
-    assert {view.dsa_prefill_backend, view.dsa_decode_backend} == {backend or "tilelang"}
-    with published(arguments):
-        width = calculate_mla_kv_cache_dim(
-            model_config=adapter._model_config(arguments),
-            kv_cache_dtype=torch.bfloat16 if dtype == "bfloat16" else torch.float8_e4m3fn,
-        )
-    assert width == 576
+    flags = [*ON, "--kv-cache-dtype", dtype, *chosen]
+    if backend == "triton" and '"triton"' not in POLICY:
+        with pytest.raises((Refusal, SystemExit)):  # SGLang's parser may not know the name
+            launch(*flags)
+    elif (backend, dtype) == ("aiter", "fp8_e4m3") and not HAS_ROCM_POLICY:
+        assert row_width(launch(*flags, check=lambda arguments: None), torch.float8_e4m3fn) == 656
+        prefill, decode = refusal(*flags)
+        assert "cannot read FP8 KV" in prefill.cause
+        assert decode.fix == "--dsa-decode-backend tilelang, or --kv-cache-dtype bfloat16"
+    else:
+        arguments = launch(*flags)
+        view = resolved(arguments)
+        assert {view.dsa_prefill_backend, view.dsa_decode_backend} == {backend or "tilelang"}
+        element = torch.bfloat16 if dtype == "bfloat16" else torch.float8_e4m3fn
+        assert row_width(arguments, element) == 576
 
 
-def test_the_default_backend_changes_on_rocm_only(monkeypatch):
-    for hip, expected in (("7.2.0", "tilelang"), (None, "flashmla_kv")):
+@rocm
+@pytest.mark.parametrize("backend", ["flashmla_sparse", "flashmla_kv", "fa3", "trtllm"])
+def test_a_cuda_backend_is_refused_on_rocm(backend):
+    (problem,) = refusal(*ON, "--dsa-prefill-backend", backend)
+    assert problem.fix.startswith("--dsa-prefill-backend tilelang")
+
+
+@rocm
+@pytest.mark.skipif(HAS_ROCM_POLICY, reason="this release has ROCm's backend policy")
+def test_stock_knows_only_cudas_backends_and_keeps_its_other_checks():
+    from sglang.srt.arg_groups import hisparse_hook
+
+    assert stock(hisparse_hook._hisparse_default_backend)("fp8_e4m3") == "flashmla_kv"
+    arguments = launch(*ON)
+    with pytest.raises(ValueError, match="but got tilelang"):
+        stock(hisparse_hook.validate_hisparse)(arguments)
+    arguments.disable_radix_cache = False
+    with pytest.raises(AssertionError, match="--disable-radix-cache"):
+        hisparse_hook.validate_hisparse(arguments)
+
+
+def test_the_backend_policy_changes_on_rocm_only(monkeypatch):
+    arguments = SimpleNamespace(dsa_prefill_backend="aiter", dsa_decode_backend="aiter")
+    for hip, default, judged in (("7.2.0", "tilelang", None), (None, "flashmla_kv", "aiter")):
         monkeypatch.setattr(torch.version, "hip", hip)
-        assert default_backend(lambda dtype: "flashmla_kv", "fp8_e4m3") == expected
+        assert backends.default_backend(lambda dtype: "flashmla_kv", "fp8_e4m3") == default
+        backends.validate_all_but_backends(validate := mock.Mock(), arguments)
+        assert set(vars(validate.call_args.args[0]).values()) == {judged}
 
 
+@pytest.mark.skipif(not HAS_ROCM_POLICY, reason="on CUDA, this release's own check decides")
 @pytest.mark.parametrize(
     ("dtype", "valid"), [("bfloat16", "flashmla_sparse"), ("fp8_e4m3", "flashmla_kv")]
 )
@@ -146,7 +188,8 @@ def test_cuda_keeps_its_own_backends(dtype, valid, monkeypatch):
     facts = adapter.read_launch(launch(*ON, "--kv-cache-dtype", dtype))
     monkeypatch.setattr(torch.version, "hip", None)
     cuda = SimpleNamespace(is_hip=False, is_xpu=False)
-    monkeypatch.setattr(hisparse_hook, "get_platform", lambda: cuda)
+    monkeypatch.setattr(hisparse_hook, "get_platform", lambda: cuda, raising=False)
+    monkeypatch.setattr(hisparse_hook, "_is_hip", lambda: False, raising=False)
     on_cuda = dataclasses.replace(facts, rocm=False, stock=adapter.read_stock(dtype))
     mixed = dataclasses.replace(on_cuda, prefill_backend=valid, decode_backend="aiter")
     (problem,) = find_problems(mixed, parse_config(None))
@@ -202,19 +245,33 @@ STOCK_ACCEPTS = {
     "V4 buffer off the page": ("dsv4", config(device_buffer_size=2080), "size", "2112"),
     "huge buffer": ("glm5", config(device_buffer_size=40000), "size", "16384"),
     "V4 speculation": ("dsv4", eagle(), "algorithm", "remove"),
-    "draft tokens": ("glm5", eagle(9), "draft-tokens", "tokens 8"),
-    "draft rows": ("glm5", [*eagle(), "--max-running-requests", 4096], "requests", "2048"),
-    "DFLASH": (
-        "glm5",
-        ["--speculative-algorithm", "DFLASH", "--speculative-draft-model-path", MODELS / "glm5"],
-        "algorithm",
-        "EAGLE",
-    ),
-    "V4 on NIXL": ("dsv4", [*DECODE, "nixl"], "backend", "mooncake"),
-    "draft on NIXL": ("glm5", [*DECODE, "nixl", *eagle()], "backend", "mooncake"),
-    "V4 on MoRI": ("dsv4", [*DECODE, "mori"], "backend", "mooncake"),
     "prefill role": ("glm5", ["--disaggregation-mode", "prefill"], "hisparse", "on decode"),
 }
+if SPECULATES:
+    DRAFT = ["--speculative-draft-model-path", MODELS / "glm5"]
+    STOCK_ACCEPTS |= {
+        "draft tokens": ("glm5", eagle(9), "draft-tokens", f"tokens {MOST_DRAFT_TOKENS}"),
+        "draft rows": ("glm5", [*eagle(), "--max-running-requests", 4096], "requests", "2048"),
+        "DFLASH": ("glm5", ["--speculative-algorithm", "DFLASH", *DRAFT], "algorithm", "EAGLE"),
+        "draft on NIXL": ("glm5", [*DECODE, "nixl", *eagle()], "backend", "mooncake"),
+    }
+else:
+    STOCK_ACCEPTS["speculation"] = ("glm5", eagle(), "algorithm", "remove")
+if RECEIVES_V4:
+    STOCK_ACCEPTS["V4 on NIXL"] = ("dsv4", [*DECODE, "nixl"], "backend", "mooncake")
+    STOCK_ACCEPTS["V4 on MoRI"] = ("dsv4", [*DECODE, "mori"], "backend", "mooncake")
+else:
+    STOCK_ACCEPTS["V4 decode"] = ("dsv4", [*DECODE, "mooncake"], "hisparse", "0.5.18")
+if not NIXL_KNOWS_HOST_MEMORY:
+    STOCK_ACCEPTS["NIXL"] = ("glm5", [*DECODE, "nixl"], "backend", "mooncake")
+if "mixed_chunk" not in POLICY:
+    STOCK_ACCEPTS["mixed chunk"] = ("glm5", ["--enable-mixed-chunk"], "mixed-chunk", "remove")
+if "kv_checksum" in FIELDS and "kv_checksum" not in POLICY:
+    CHECKSUM = [*DECODE, "mooncake", "--disaggregation-enable-kv-checksum"]
+    STOCK_ACCEPTS["checksum"] = ("glm5", CHECKSUM, "checksum", "remove")
+if SPECULATES and "VALIDATED_SPEC_ALGORITHMS" not in POLICY:
+    NGRAM = [*DECODE, "mooncake", "--speculative-algorithm", "NGRAM"]
+    STOCK_ACCEPTS["NGRAM"] = ("glm5", NGRAM, "algorithm", "EAGLE")
 
 
 @pytest.mark.parametrize("case", STOCK_ACCEPTS)
@@ -229,10 +286,13 @@ def test_launches_that_stock_accepts_and_cannot_serve(case, page_64):
 @pytest.mark.parametrize(
     ("model", "flags"),
     [
-        ("glm5", eagle(8)),
-        ("glm5", [*DECODE, "nixl"]),
-        ("glm5", [*DECODE, "mooncake", *eagle()]),
-        ("dsv4", [*DECODE, "mooncake"]),
+        *[("glm5", eagle(MOST_DRAFT_TOKENS))] * SPECULATES,
+        *[("glm5", [*DECODE, "mooncake", *eagle()])] * SPECULATES,
+        *[("glm5", [*DECODE, "nixl"])] * NIXL_KNOWS_HOST_MEMORY,
+        *[("dsv4", [*DECODE, "mooncake"])] * RECEIVES_V4,
+        ("glm5", [*DECODE, "mooncake"]),
+        ("glm5", [*DECODE, "mori"]),
+        ("dsv4", []),
         ("dsv32", config(device_buffer_size=16384)),
     ],
 )
@@ -240,7 +300,15 @@ def test_their_sound_neighbours_start(model, flags, page_64):
     assert resolved(launch(*ON, *flags, model=model)).enable_hisparse
 
 
+@pytest.mark.skipif("dcp_size" not in FIELDS, reason="this release has no such flag")
+@pytest.mark.parametrize("model", ["glm5", "dsv4"])
+def test_decode_context_parallelism(model, page_64):
+    (problem,) = refusal(*ON, "--tp-size", 2, "--dcp-size", 2, model=model)
+    assert problem.subject == "--dcp-size"
+
+
 @rocm
+@speculating
 def test_speculation_at_page_size_1():
     assert resolved(launch(*ON, *eagle(), check=stock_check)).page_size == 1
     (problem,) = refusal(*ON, *eagle())
@@ -248,6 +316,8 @@ def test_speculation_at_page_size_1():
 
 
 def test_a_pooled_index(tmp_path, page_64):
+    if "index_kpool" not in sglang_source("srt/layers/attention/dsa/*.py"):
+        pytest.skip("this release has no pooled index")
     model = write_model(tmp_path, "glm5", index_kpool=4)
     launch(*ON, model=model, check=stock_check)
     (problem,) = refusal(*ON, model=model)
@@ -264,14 +334,15 @@ def test_a_fault_that_sglang_has_fixed_is_not_refused(monkeypatch):
     assert resolved(launch(*ON, *DECODE, "mori")).disaggregation_transfer_backend == "mori"
 
 
+@speculating
 @pytest.mark.parametrize(
     ("shape", "fault"),
     [
         ({"kind": "v4", "draft_tokens": 4}, "DSA caches only"),
-        ({"top_k": 2048, "buffer": 2048, "draft_tokens": 9}, "2-8 draft tokens"),
+        ({"top_k": 2048, "buffer": 2048, "draft_tokens": 9}, r"2-\d draft tokens"),
         ({"top_k": 512, "buffer": 1024, "draft_tokens": 4}, "top_k >= 1024"),
         ({"top_k": 1024, "buffer": 1024, "draft_tokens": 2, "max_requests": 1024}, "capacity"),
-        ({"buffer": 100}, "multiples of page_size"),
+        *[({"buffer": 100}, "multiples of page_size")] * ("multiples of" in COORDINATOR),
     ],
 )
 def test_stock_does_die_of_these_after_loading(shape, fault, device):
@@ -281,6 +352,7 @@ def test_stock_does_die_of_these_after_loading(shape, fault, device):
         Rig(device, stock=True, **shape)
 
 
+@speculating
 def test_stock_does_die_staging_these_algorithms():
     from sglang.srt.managers.overlap_utils import FutureMap
     from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
@@ -294,12 +366,13 @@ def test_stock_does_die_staging_these_algorithms():
 
 
 def test_stocks_prefill_server_would_send_rows_outside_its_pool(device):
+    from sglang_hisparse_rocm.hooks.release import row_of
     from sglang_hisparse_rocm.replay.rig import Rig
 
     with Rig(device, stock=True, pool_size=1024) as rig:
         last = [rig.admit(640) for _ in range(2)][-1]
-        logical = rig.request_pool.req_to_token[last.kv.req_pool_idx, :640]
-        sent = rig.allocator.translate_kv_indices_for_transfer(logical)
+        logical = rig.request_pool.req_to_token[row_of(last), :640]
+        sent = getattr(rig.allocator, "translate_kv_indices_for_transfer", torch.clone)(logical)
         assert sent.max() >= len(rig.coordinator.mem_pool_device.kv_buffer[0])
 
 

@@ -12,6 +12,7 @@ from support import MODELS, ROOT, run_python
 from sglang_hisparse_rocm import spelling
 from sglang_hisparse_rocm.cli import main
 from sglang_hisparse_rocm.hooks import unified_kv
+from sglang_hisparse_rocm.installed import sglang_source
 from sglang_hisparse_rocm.recipes import build_command, load_recipe, shipped_recipes
 
 TINY_QWEN = {
@@ -56,8 +57,6 @@ def test_every_recipe_and_role_passes_sglangs_checks_as_rocm(tmp_path, device):
     tiny = {"glm": "glm5", "deepseek-v3": "dsv32", "deepseek-v4": "dsv4", "qwen": tmp_path}
     servers = {}
     for name in shipped_recipes():
-        if name.endswith("-unified") and not unified_kv.PATCHES:
-            continue
         recipe = load_recipe(name)
         (model,) = (MODELS / folder for kind, folder in tiny.items() if name.startswith(kind))
         for role in recipe.roles or [None]:
@@ -70,10 +69,15 @@ def test_every_recipe_and_role_passes_sglangs_checks_as_rocm(tmp_path, device):
         from sglang.srt.plugins import load_plugins
         load_plugins()
         from launching import check_argv, resolved
+        from sglang_hisparse_rocm.problems import Refusal
         seen = {{}}
         for name, (argv, env) in {servers}.items():
             print(name, flush=True)
-            view = resolved(check_argv(argv, env))
+            try:
+                view = resolved(check_argv(argv, env))
+            except Refusal as refusal:
+                seen[name] = [problem.fix for problem in refusal.problems]
+                continue
             seen[name] = [view.enable_hisparse, view.enable_hierarchical_cache, view.page_size]
         print(json.dumps(seen))
     """
@@ -81,8 +85,18 @@ def test_every_recipe_and_role_passes_sglangs_checks_as_rocm(tmp_path, device):
     result = run_python(code, {"SGLANG_USE_AITER": "1", "PYTHONPATH": path})
     assert result.returncode == 0, result.stdout[-100:] + result.stderr[-3000:]
     seen = json.loads(result.stdout.splitlines()[-1])
-    assert len(seen) == (23 if unified_kv.PATCHES else 15)
-    for name, (hisparse, hicache, page_size) in seen.items():
+    assert len(seen) == 23
+    receives_v4 = "device_page_indices" in sglang_source("srt/disaggregation/decode.py")
+    aiter_fp8 = "ROCM" in sglang_source("srt/arg_groups/hisparse_hook.py")
+    for name, outcome in seen.items():
+        upgrades = ["1.0.1"] * (name.endswith("-unified decode") and not unified_kv.PATCHES)
+        upgrades += ["0.5.18"] * (name.endswith(" decode") and not receives_v4)
+        cures = upgrades + ["--kv-cache-dtype bfloat16"] * 2 * ("aiter" in name and not aiter_fp8)
+        if cures:
+            assert all(cure in fix for cure, fix in zip(cures, outcome, strict=True)), name
+            continue
+        assert len(outcome) == 3 and isinstance(outcome[0], bool), (name, outcome)
+        hisparse, hicache, page_size = outcome
         assert hicache == ("prefill" in name or "qwen" in name) == (not hisparse), name
         assert "qwen" in name or page_size == (256 if "v4" in name else 64), name
 

@@ -103,6 +103,8 @@ def _sglang() -> Iterator[Finding]:
         yield Finding("SGLang", "blocker", "not installed", "use a ROCm SGLang image")
         return
     from sglang_hisparse_rocm import plugin
+    from sglang_hisparse_rocm.diagnosis.release import check_release
+    from sglang_hisparse_rocm.hooks.server_args import adapter
     from sglang_hisparse_rocm.replay import standins
 
     standins.choose_device()  # without a GPU, SGLang imports only beside the stand-ins
@@ -114,10 +116,15 @@ def _sglang() -> Iterator[Finding]:
             status: Status = "blocker" if fit.feature.core else "warning"
             fix = "install an SGLang release that the README lists, or upgrade the plugin"
             yield Finding(check, status, "; ".join(fit.misfits), fix)
+        elif fit.has_target and fit.feature.name == "backports":
+            needed = (patch for patch in fit.feature.patches() if patch.find() is not None)
+            names = {patch.replacement.__module__.rpartition(".")[2] for patch in needed}
+            yield Finding(check, "ok", f"{purpose}: {', '.join(sorted(names)).replace('_', ' ')}")
         elif fit.has_target:
             yield Finding(check, "ok", purpose)
         else:
-            yield Finding(check, "skipped", f"{purpose}: this release has no place for it")
+            yield Finding(check, "skipped", f"{purpose}: does not apply to this installation")
+    yield from check_release(adapter.read_stock("bfloat16"), adapter.on_rocm())
 
 
 # Name: the check, and the fix for its raising or crashing. SGLang is last: the stand-ins stay.

@@ -9,6 +9,7 @@ from typing import Any
 
 from sglang_hisparse_rocm.errors import HiSparseError
 from sglang_hisparse_rocm.hooks.patch import Patch
+from sglang_hisparse_rocm.hooks.server_args import adapter
 from sglang_hisparse_rocm.node_memory import RESERVE_BYTES, read_node_memory
 
 # SGLang's own check, whose advice is about the hierarchical cache.
@@ -85,11 +86,7 @@ def _ranks_on_node() -> int:
     distributed = importlib.import_module("torch.distributed")
     if not distributed.is_initialized() or distributed.get_world_size() == 1:
         return 1
-    try:
-        from sglang.srt.runtime_context import get_server_args
-    except ImportError:
-        from sglang.srt.server_args import get_global_server_args as get_server_args
-    return max(1, distributed.get_world_size() // get_server_args().nnodes)
+    return max(1, distributed.get_world_size() // adapter.published_args().nnodes)
 
 
 PATCHES: tuple[Patch, ...] = (

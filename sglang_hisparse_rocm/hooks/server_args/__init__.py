@@ -14,7 +14,7 @@ import yaml
 
 from sglang_hisparse_rocm.config import parse_config
 from sglang_hisparse_rocm.hooks.patch import Patch
-from sglang_hisparse_rocm.hooks.server_args import adapter
+from sglang_hisparse_rocm.hooks.server_args import adapter, backends
 from sglang_hisparse_rocm.launch_rules import find_problems, find_warnings
 from sglang_hisparse_rocm.planning import estimate_host_shortage
 from sglang_hisparse_rocm.problems import Problem, Refusal
@@ -22,6 +22,8 @@ from sglang_hisparse_rocm.problems import Problem, Refusal
 logger = logging.getLogger(__name__)
 
 _STOCK_REFUSALS = (ValueError, AssertionError, NotImplementedError)
+# Nearly every objection names the first flag, and some do not name the second.
+_STOCK_WORDING = {"--enable-hisparse": "only supported for", "--dcp-size": "dcp"}
 _YAML_KEYS = ("hisparse-config", "hierarchical-sparse-attention-extra-config")
 
 
@@ -29,7 +31,7 @@ def check_launch(original: Callable[..., Any], self: Any) -> Any:
     """Without this, mistakes surface one launch at a time, most after the weights have loaded."""
     if not self.enable_hisparse:
         return original(self)
-    launch, parsed = adapter.read_launch(self), parse_config(self.hisparse_config)
+    launch, parsed = adapter.read_launch(self), parse_config(adapter.typed_config(self))
     problems = find_problems(launch, parsed)
     try:
         result = original(self)
@@ -46,13 +48,13 @@ def check_launch(original: Callable[..., Any], self: Any) -> Any:
 
 
 def resolve(original: Callable[..., Any], self: Any) -> Any:
-    """SGLang stops resolving at its first objection, which would hide every other mistake."""
-    try:
+    """SGLang's benchmarks resolve their arguments but never check them: clean the config here."""
+    if not self.enable_hisparse or adapter.is_resolved(self):
         return original(self)
-    except _STOCK_REFUSALS as error:
-        if not self.enable_hisparse:
-            raise
-        parsed = parse_config(self.hisparse_config)
+    parsed = parse_config(self.hisparse_config)
+    try:
+        result = original(self)
+    except _STOCK_REFUSALS as error:  # its first objection would hide every other mistake
         try:
             problems = find_problems(adapter.read_launch(self, resolved=False), parsed)
         except Exception:  # the objection may be that the model cannot be read
@@ -60,22 +62,9 @@ def resolve(original: Callable[..., Any], self: Any) -> Any:
         if not problems:
             raise
         raise _refusal(problems, error) from None
-
-
-def resolve_once(original: Callable[..., Any], self: Any) -> Any:
-    """SGLang's benchmarks resolve their arguments but never check them: clean the config here."""
-    first_time = not getattr(self, "_resolution_finished", False)
-    result = resolve(original, self)
-    if first_time and self.enable_hisparse and self.hisparse_config is not None:
-        parsed = parse_config(self.hisparse_config)
-        if not parsed.problems:
-            adapter.store_config(self, parsed.config.to_json())
+    if self.hisparse_config is not None and not parsed.problems:
+        adapter.store_config(self, parsed.config.to_json())
     return result
-
-
-def default_backend(original: Callable[[str], str], kv_cache_dtype: str) -> str:
-    """Releases without ROCm HiSparse choose FlashMLA, which exists only on CUDA."""
-    return adapter.ROCM_DEFAULT_BACKEND if adapter.on_rocm() else original(kv_cache_dtype)
 
 
 def read_yaml(original: Callable[..., dict], self: Any, file_path: str) -> dict:
@@ -112,9 +101,7 @@ def _refusal(problems: list[Problem], objection: Exception | None = None) -> Ref
 
 
 def _is_about(problem: Problem, said: str) -> bool:
-    if problem.subject == "--enable-hisparse":  # nearly every objection names this flag
-        return "only supported for" in said
-    return _words(problem.subject) in said
+    return _STOCK_WORDING.get(problem.subject, _words(problem.subject)) in said
 
 
 def _words(text: str) -> str:
@@ -140,9 +127,8 @@ _MERGER = "server_args_config_parser:ConfigArgumentMerger._parse_yaml_config"
 
 PATCHES: tuple[Patch, ...] = (
     Patch(f"{_ARGS}.check_server_args", check_launch),
-    Patch(f"{_ARGS}.resolve_once", resolve_once, optional=True),
-    Patch(f"{_ARGS}.__post_init__", resolve),  # where there is no resolve_once, this resolves
-    Patch("sglang.srt.arg_groups.hisparse_hook:_hisparse_default_backend", default_backend),
+    Patch(f"{_ARGS}.{adapter.resolving_method()}", resolve),
+    *backends.PATCHES,
     Patch(f"sglang.srt.utils.{_MERGER}", read_yaml, optional=True),
     Patch(f"sglang.srt.{_MERGER}", read_yaml, optional=True),
 )

@@ -1,8 +1,9 @@
-"""Everything that the launch checks read from SGLang, and the one value that they write."""
+"""What the launch checks read from SGLang and write to it, and how its releases differ in that."""
 
 from __future__ import annotations
 
 import importlib
+import os
 import re
 import sys
 from typing import Any
@@ -14,11 +15,33 @@ from sglang_hisparse_rocm.launch_facts import Family, Launch, Stock
 from sglang_hisparse_rocm.node_memory import read_node_memory
 from sglang_hisparse_rocm.planning import Deployment
 
-ROCM_DEFAULT_BACKEND = "tilelang"
+ROCM_BACKENDS = ("tilelang", "aiter")  # the default first; SGLang may add more
+# Where SGLang keeps no list: only EAGLE's verify step, which these share, binds HiSparse's slots.
+_EAGLE_FAMILY = ("EAGLE", "EAGLE3", "STANDALONE")
 
 
 def on_rocm() -> bool:
     return importlib.import_module("torch").version.hip is not None
+
+
+def has_rocm_backend_policy() -> bool:
+    return ROCM_BACKENDS[0] in sglang_source("srt/arg_groups/hisparse_hook.py")
+
+
+def resolving_method() -> str:
+    """The method of `ServerArgs` that fills in the defaults."""
+    is_separate = "def resolve_once(" in sglang_source("srt/server_args.py")
+    return "resolve_once" if is_separate else "__post_init__"
+
+
+def is_resolved(server_args: Any) -> bool:
+    return getattr(server_args, "_resolution_finished", False)
+
+
+def published_args() -> Any:
+    """The arguments of the server that this process belongs to."""
+    getter = _optional("runtime_context", "get_server_args")
+    return (getter or _optional("server_args", "get_global_server_args"))()
 
 
 def read_launch(server_args: Any, resolved: bool = True) -> Launch:
@@ -45,8 +68,10 @@ def read_launch(server_args: Any, resolved: bool = True) -> Launch:
         radix_cache=not args.disable_radix_cache
         and (resolved or args.disaggregation_mode != "decode"),
         mixed_chunk=args.enable_mixed_chunk,
+        dcp_size=getattr(args, "dcp_size", 1),
         role=args.disaggregation_mode,
         transfer_backend=args.disaggregation_transfer_backend,
+        kv_checksum=getattr(args, "disaggregation_enable_kv_checksum", False),
         speculative_algorithm=None if algorithm == "NONE" else algorithm,
         has_draft_kv=algorithm not in ("NONE", "NGRAM", "UNO") and not draft_ring,
         draft_tokens=args.speculative_num_draft_tokens,
@@ -77,12 +102,19 @@ def read_deployment(server_args: Any) -> Deployment | None:
     )
 
 
+def typed_config(server_args: Any) -> Any:
+    """--hisparse-config as the user gave it, even where `store_config` had to overwrite it."""
+    typed, stored = getattr(server_args, "_hisparse_config_rewrite", (None, None))
+    return typed if server_args.hisparse_config == stored else server_args.hisparse_config
+
+
 def store_config(server_args: Any, text: str) -> None:
     """Record the decision on the arguments, which every spawned process gets a copy of."""
     if declare := _optional("arg_groups.overrides", "declare_resolution"):
         if _resolved(server_args).hisparse_config != text:
             declare(server_args, "hisparse_rocm", hisparse_config=text)
     else:
+        server_args._hisparse_config_rewrite = typed_config(server_args), text
         object.__setattr__(server_args, "hisparse_config", text)  # past the read-only seal
 
 
@@ -96,39 +128,52 @@ def read_stock(kv_cache_dtype: str) -> Stock:
         re.DOTALL,
     )
     draft_needs_mooncake = "HiSparse device-only PD transfer currently requires" in decode
+    algorithms = _optional("arg_groups.hisparse_hook", "HISPARSE_VALIDATED_SPEC_ALGORITHMS")
     return Stock(
         backends=_backends(kv_cache_dtype),
+        aiter_reads_fp8="kv_scale=" in sglang_source("srt/layers/attention/dsa_backend.py"),
         speculates="class HiSparseSpecSwapManager" in coordinator,
         speculates_v4="spec swap currently supports DSA caches only" not in coordinator,
-        algorithms=_optional("arg_groups.hisparse_hook", "HISPARSE_VALIDATED_SPEC_ALGORITHMS"),
+        algorithms=algorithms or _EAGLE_FAMILY,
         max_draft_tokens=_limit(r"2 <= num_draft_tokens <= (\w+)", coordinator),
         max_draft_positions=_limit(r"workspace_capacity > (\w+)", coordinator),
         unstaged_algorithms=frozenset(
             name for name in ("UNO", "DFLASH") if staging and f"is_{name.lower()}" not in staging[0]
         ),
+        receives_v4="dst_device_kv_indices" in _transfer_source("mooncake"),
         v4_needs_mooncake=draft_needs_mooncake or "HiSparse direct PD transfer currently" in decode,
         draft_needs_mooncake=draft_needs_mooncake,
         unified_kv_misfits=unified_kv.misfits,
-        mori_registers_host_memory=mori.fits()
-        or "kv_data_mem_kinds" in sglang_source("srt/disaggregation/mori/*.py"),
+        gpu_only_transfer_backends=_gpu_only_transfer_backends(),
+        checksums_host_pool="hisparse" in sglang_source("srt/disaggregation/*checksum*.py"),
         prefill_role_translates_slots="hisparse" in sglang_source("srt/disaggregation/prefill.py"),
         drops_pooled_index_tail="kpool" not in coordinator
         and "index_kpool" in sglang_source("srt/configs/model_config.py"),
+        admits_past_gpu_pool="size_full" in sglang_source("srt/model_executor/model_runner.py"),
     )
 
 
 def _backends(kv_cache_dtype: str) -> tuple[str, ...]:
     """Empty where SGLang keeps no list of its own, and its check is left to decide."""
+    if on_rocm() and not has_rocm_backend_policy():
+        return ROCM_BACKENDS
     default = _optional("arg_groups.hisparse_hook", "_hisparse_default_backend")(kv_cache_dtype)
     listed = _optional("arg_groups.hisparse_hook", "_hisparse_allowed_backends")
-    allowed = set(listed(kv_cache_dtype)) if listed else set()
-    if on_rocm():
-        allowed |= {ROCM_DEFAULT_BACKEND, "aiter"}
+    allowed = listed(kv_cache_dtype) if listed else ()
     return tuple(sorted(allowed, key=lambda backend: (backend != default, backend)))
 
 
+def _gpu_only_transfer_backends() -> frozenset[str]:
+    suspects = ["nixl"] if mori.fits() else ["nixl", "mori"]
+    return frozenset(name for name in suspects if "kv_data_mem_kinds" not in _transfer_source(name))
+
+
+def _transfer_source(backend: str) -> str:
+    return sglang_source(f"srt/disaggregation/{backend}/*.py")
+
+
 def _unified_kv() -> bool:
-    return on_rocm() and _setting("SGLANG_HACK_FLASHMLA_BACKEND") == "unified_kv_triton"
+    return on_rocm() and os.environ.get("SGLANG_HACK_FLASHMLA_BACKEND") == "unified_kv_triton"
 
 
 def _family(hf_config: Any) -> Family:

@@ -1,0 +1,39 @@
+"""Which HiSparse launches the installed SGLang can serve. The launch checks refuse the others."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from sglang_hisparse_rocm.diagnosis.finding import Finding
+from sglang_hisparse_rocm.launch_facts import Stock
+
+
+def check_release(stock: Stock, rocm: bool) -> Iterator[Finding]:
+    """A limit of the release is no fault of the machine, so it is `skipped`, not a warning."""
+    if rocm:
+        limit = "" if stock.aiter_reads_fp8 else "; aiter with BF16 KV only"
+        yield Finding("DSA backends", "ok", ", ".join(stock.backends) + limit)
+    yield _offer(
+        "speculation",
+        stock.speculates,
+        f"up to {stock.max_draft_tokens} draft tokens",
+        "refused with HiSparse: this release has no speculative swap",
+    )
+    yield _offer(
+        "V4 decode server",
+        stock.receives_v4,
+        "on Mooncake" if stock.v4_needs_mooncake else "accepted",
+        "refused with HiSparse: this release receives DeepSeek-V4's KV in the wrong rows",
+    )
+    yield _offer(
+        "long prompts",
+        stock.admits_past_gpu_pool,
+        "a decode server takes prompts as long as the host pool",
+        "this release rejects a DSA prompt longer than the GPU pool, even on a decode server",
+    )
+
+
+def _offer(check: str, present: bool, offer: str, lack: str) -> Finding:
+    if present:
+        return Finding(check, "ok", offer)
+    return Finding(check, "skipped", lack, "upgrade SGLang if you need it")

@@ -1,0 +1,31 @@
+"""ROCm's choice of DSA backends, for releases whose HiSparse knows only CUDA's."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from sglang_hisparse_rocm.hooks.patch import Patch
+from sglang_hisparse_rocm.hooks.server_args import adapter
+
+
+def default_backend(original: Callable[[str], str], kv_cache_dtype: str) -> str:
+    """Stock chooses FlashMLA, which exists only on CUDA."""
+    return adapter.ROCM_BACKENDS[0] if adapter.on_rocm() else original(kv_cache_dtype)
+
+
+def validate_all_but_backends(original: Callable[[Any], None], server_args: Any) -> None:
+    """Stock refuses every backend that ROCm has. The launch rules judge them in its place."""
+    if adapter.on_rocm():
+        server_args = copy.copy(server_args)
+        server_args.dsa_prefill_backend = server_args.dsa_decode_backend = None
+    original(server_args)
+
+
+_POLICY = "sglang.srt.arg_groups.hisparse_hook"
+_PATCHES = (
+    Patch(f"{_POLICY}:_hisparse_default_backend", default_backend),
+    Patch(f"{_POLICY}:validate_hisparse", validate_all_but_backends),
+)
+PATCHES: tuple[Patch, ...] = () if adapter.has_rocm_backend_policy() else _PATCHES
