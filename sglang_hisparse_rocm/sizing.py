@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from sglang_hisparse_rocm.accounting import Accounting, read_accounting
 from sglang_hisparse_rocm.geometry import Geometry
 
 PAGE = 64  # sparse entries in a page: DSA's tokens, or V4's compressed entries
@@ -60,6 +61,7 @@ class Rank:
     context: int
     kv_cache_dtype: str = "fp8_e4m3"
     unified_kv: bool = False  # V4's BF16 rows, in place of its packed pages
+    accounting: Accounting = field(default_factory=read_accounting)
 
     @property
     def row_bytes(self) -> float:
@@ -78,7 +80,7 @@ class Rank:
             running = max(1, int(self.kv_budget / request))
             tokens = int((self.kv_budget - self._v4_ring_bytes(running)) / token)
         else:
-            index = model.indexer_layers * self._index_bytes * (ratio or 1)
+            index = self._indexer_layers(ratio is not None) * self._index_bytes * (ratio or 1)
             tokens = self.kv_budget // int(model.sparse_layers * self.row_bytes + index)
         tokens = max(0, tokens if cap is None else min(tokens, cap))
         return Pools(model, self.row_bytes, tokens // page * page, ratio, running)
@@ -88,6 +90,11 @@ class Rank:
         pages = host_bytes // (round(PAGE * self.row_bytes) * self.model.sparse_layers)
         return max(0, pages * PAGE * 4 if self.model.is_v4 else (pages - 1) // ratio * PAGE)
 
+    def _indexer_layers(self, hisparse: bool) -> int:
+        rules = self.accounting
+        in_all = rules.idle_indexers_with_hisparse if hisparse else rules.idle_indexers
+        return self.model.num_hidden_layers if in_all else self.model.indexer_layers
+
     @property
     def _index_bytes(self) -> int:
         """An FP8 index key, with a 4-byte scale for every 128 values."""
@@ -96,6 +103,8 @@ class Rank:
     def _v4_token_bytes(self, ratio: int) -> float:
         """GPU bytes for one token. HiSparse shrinks the first term only."""
         model, page = self.model, 4 * PAGE
+        if self.accounting.v4_by_window:
+            return self._older_v4_token_bytes(ratio)
         compressed = model.sparse_layers * (self.row_bytes / ratio + self._index_bytes) / 4
         if self.unified_kv:  # its sliding window is among the rings
             return compressed + model.layers_compressed_by(128) * self.row_bytes / 128
@@ -103,10 +112,21 @@ class Rank:
         window = model.num_hidden_layers * _v4_page_bytes(page) + 8 * self._v4_state_bytes
         return compressed + coarse + V4_SWA_RATIO * (window / page)
 
+    def _older_v4_token_bytes(self, ratio: int) -> float:
+        model = self.model
+        compressed = model.sparse_layers * (584 / ratio + self._index_bytes) / 4
+        coarse = model.layers_compressed_by(128) * 584 / 128
+        window = model.num_hidden_layers * 584 + 8 * self._v4_state_bytes / 128
+        if self.accounting.v4_coarse_states_by_token:
+            window += self._v4_coarse_state_bytes
+        return compressed + coarse + V4_SWA_RATIO * window
+
     def _v4_ring_bytes(self, requests: int) -> int:
         """What is kept for each request, whatever its length, with SGLang's padding."""
         model, rows = self.model, requests + 1
-        coarse_states = (rows + 2) * 128 * 8 * self._v4_head * model.layers_compressed_by(128)
+        if self.accounting.v4_coarse_states_by_token:
+            return 0
+        coarse_states = (rows + 2) * 128 * self._v4_coarse_state_bytes
         if not self.unified_kv:
             return coarse_states
         windows = rows * 128 * int(self.row_bytes) * model.num_hidden_layers
@@ -116,6 +136,11 @@ class Rank:
     def _v4_state_bytes(self) -> int:
         """A window has 8 states of the 4-token compressor, each 4 float32 vectors of both kinds."""
         return self.model.sparse_layers * 16 * (self._v4_head + self.model.index_head_dim)
+
+    @property
+    def _v4_coarse_state_bytes(self) -> int:
+        """One token's state in the 128-token compressor: 2 float32 vectors in each layer."""
+        return self.model.layers_compressed_by(128) * 8 * self._v4_head
 
     @property
     def _v4_head(self) -> int:

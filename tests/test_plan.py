@@ -1,12 +1,14 @@
 """`plan`, and its sizes against SGLang's own pool sizing."""
 
+import inspect
 import json
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 from click.testing import CliRunner
-from launching import check_argv, isolated, published, write_model
+from launching import check_argv, find, isolated, published, write_model
 from support import MODELS, run_python
 
 from sglang_hisparse_rocm.cli import main
@@ -34,6 +36,14 @@ def model_like(preset, folder):
     return write_model(folder, "dsv4" if "v4" in preset else "glm5", **fields)
 
 
+def one_attention_rank():
+    if get_parallel := find("runtime_context", "get_parallel"):
+        return get_parallel().override(attn_tp_size=1)
+    return mock.patch(
+        "sglang.srt.model_executor.pool_configurator.get_attention_tp_size", lambda: 1
+    )
+
+
 def sglangs_pools(model, flags, budget, env=None):
     from sglang.srt.model_executor.pool_configurator import create_memory_pool_configurator
     from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
@@ -43,12 +53,13 @@ def sglangs_pools(model, flags, budget, env=None):
     arguments = check_argv(["--model-path", model, *flags], env)
     config, view = adapter._model_config(arguments), adapter._resolved(arguments)
     layers, v4 = config.hf_config.num_hidden_layers, view.page_size == 256
+    span = SimpleNamespace(start_layer=0, end_layer=layers, num_effective_layers=layers)
     runner = SimpleNamespace(
         server_args=arguments,
         model_config=config,
         kv_cache_dtype_str=view.kv_cache_dtype,
         kv_cache_dtype=torch.bfloat16 if "bfloat16" in flags else torch.float8_e4m3fn,
-        layer_info=SimpleNamespace(start_layer=0, end_layer=layers, num_effective_layers=layers),
+        layer_info=span,
         spec_algorithm=SpeculativeAlgorithm.NONE,
         page_size=view.page_size,
         sliding_window_size=128,
@@ -62,8 +73,13 @@ def sglangs_pools(model, flags, budget, env=None):
         kv_shard_rank=None,
         modelslim_cache_layout=None,
         sparse_kv_budget_plan=None,
+        # Older releases' names for the same.
+        **vars(span),
+        ps=SimpleNamespace(pp_size=1, attn_dp_size=1),
+        dp_size=1,
+        enable_hisparse=view.enable_hisparse,
     )
-    with isolated(env), published(arguments):
+    with isolated(env), published(arguments), one_attention_rank():
         configurator = create_memory_pool_configurator(runner)
         return configurator.calculate_pool_sizes(budget, 256 if v4 else 64)
 
@@ -157,8 +173,10 @@ def test_the_weight_estimate_matches_published_parameter_counts(preset, publishe
     ],
 )
 def test_indexer_layers_are_counted_as_sglang_does(sharing, sglang_loaded):
-    from sglang.srt.configs.model_config import dsa_layer_skips_topk
-
+    dsa_layer_skips_topk = find("configs.model_config", "dsa_layer_skips_topk")
+    known = inspect.getsource(dsa_layer_skips_topk) if dsa_layer_skips_topk else ""
+    if not all(key in known for key in sharing):
+        pytest.skip("this release does not share an index this way")
     fields = {"num_hidden_layers": 11, "index_topk": 2048, **sharing}
     config = SimpleNamespace(architectures=["GlmMoeDsaForCausalLM"], **fields)
     own = sum(not dsa_layer_skips_topk(config, layer) for layer in range(11))
