@@ -19,6 +19,7 @@ BUILDS = {
     "fetch": f"jit.load('fetch.cu', target, **{RowLayout(576)}.defines())",
     "fetch, V4": f"jit.load('fetch.cu', target, **{V4_PACKED}.defines())",
     "backup": f"jit.load('backup.cu', target, **{V4_PACKED}.defines())",
+    "transfer": f"jit.load('transfer.cu', target, **{V4_PACKED}.defines())",
     "bind": "jit.load('bind.cu', target)",
 }
 every_architecture = pytest.mark.parametrize("arch", ARCHITECTURES)

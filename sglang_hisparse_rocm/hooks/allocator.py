@@ -70,7 +70,7 @@ class PageMapping(Gates):
     def free(self, free_index: torch.Tensor) -> None:
         self._free_with(self.logical_attn_allocator.free, free_index)
 
-    def free_full(self, free_index: torch.Tensor) -> None:
+    def free_full(self, free_index: torch.Tensor, /) -> None:
         self._free_with(self.logical_attn_allocator.free_full, free_index)
 
     def free_hisparse(self, free_indices: torch.Tensor) -> None:

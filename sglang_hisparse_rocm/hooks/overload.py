@@ -58,12 +58,11 @@ def ask_for_decode_capacity(
     """Stock compares the new tokens with the free device slots, though buffers grow otherwise."""
     if _ledger_of(self) is None:
         return original(self, selected_indices)
+    requests = self.reqs if selected_indices is None else [self.reqs[i] for i in selected_indices]
     return self.token_to_kv_pool_allocator.check_decode_capacity(
         num_tokens=self.new_tokens_required_next_decode(selected_indices),
         tree_cache=self.tree_cache,
-        requests=self.reqs
-        if selected_indices is None
-        else [self.reqs[i] for i in selected_indices],
+        requests=requests,
     )
 
 

@@ -108,7 +108,14 @@ def _parameters(function: Callable[..., Any]) -> list[_Parameter]:
 
 
 def _accepts(ours: list[_Parameter], theirs: list[_Parameter]) -> bool:
-    """Whether a call that is valid for `theirs` binds the same names in `ours`."""
+    """Whether a call that is valid for `theirs` binds the same names in `ours`.
+
+    A positional-only parameter of ours stands for one that releases name differently.
+    """
+    ours = [
+        p.replace(name=theirs[at].name) if p.kind is p.POSITIONAL_ONLY and at < len(theirs) else p
+        for at, p in enumerate(ours)
+    ]
     our_order = [p.name for p in ours if p.kind in _POSITIONAL]
     their_order = [p.name for p in theirs if p.kind in _POSITIONAL]
     our_names, their_names = ({p.name for p in side} for side in (ours, theirs))

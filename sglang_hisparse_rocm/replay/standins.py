@@ -22,6 +22,7 @@ import torch
 
 from sglang_hisparse_rocm.hooks.late_import import after_import
 from sglang_hisparse_rocm.ops.rows import V4_PACKED, RowLayout
+from sglang_hisparse_rocm.replay import paging
 
 _GPU_BINARIES = ("sgl_kernel", "aiter")
 _MEMORY_BYTES = 192 << 30
@@ -56,6 +57,7 @@ def install(arch: str = "gfx942") -> None:
     _make_streams_synchronous()
     _ignore_pinning()
     sys.meta_path.insert(0, _BinaryFinder())
+    after_import(paging.MODULE, paging.stand_in)
     for module, replacements in _GPU_FUNCTIONS.items():
         after_import(module, functools.partial(_replace_where_present, module, replacements))
 
@@ -201,11 +203,14 @@ _TRANSFERS: dict[str, Callable[..., Any]] = {
     "can_use_write_back_jit_kernel": lambda *args, **kwargs: False,
     "transfer_kv_all_layer_mla": _transfer_all_layers,
     "transfer_kv_per_layer_mla": _transfer_one_layer,
-    "transfer_cache_dsv4_mla": _transfer_packed,
 }
+_PACKED_TRANSFER = {"transfer_cache_dsv4_mla": _transfer_packed}
 _GPU_FUNCTIONS = {
     "sglang.srt.mem_cache.memory_pool_host": _TRANSFERS,
     "sglang.srt.mem_cache.pool_host.mla": _TRANSFERS,
+    # Where it is defined, so that a hook on it reaches the host pool as it does on a GPU.
+    "sglang.kernels.ops.kvcache.hisparse": _PACKED_TRANSFER,
+    "sglang.jit_kernel.hisparse": _PACKED_TRANSFER,
 }
 
 

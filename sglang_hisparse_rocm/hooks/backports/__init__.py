@@ -1,5 +1,15 @@
 """Fixes that later SGLang releases made at HiSparse's call sites, for those that lack them."""
 
-from sglang_hisparse_rocm.hooks.backports import aborts, fused_kv_write, indexer_budget, retraction
+from sglang_hisparse_rocm.hooks.backports import (
+    aborts,
+    fused_kv_write,
+    indexer_budget,
+    retraction,
+    v4_transfer,
+)
 
-PATCHES = (*fused_kv_write.PATCHES, *indexer_budget.PATCHES, *aborts.PATCHES, *retraction.PATCHES)
+PATCHES = tuple(
+    patch
+    for module in (fused_kv_write, v4_transfer, indexer_budget, aborts, retraction)
+    for patch in module.PATCHES
+)
