@@ -1,26 +1,19 @@
 """SGLang's real scheduling code over a rig, which plays the model. Results are handled here."""
 
+import contextlib
 from types import SimpleNamespace
 from unittest import mock
 
 import torch
+from mini_server_releases import Lifecycle
+from sglang.srt.disaggregation.utils import DisaggregationMode
+from sglang.srt.managers import scheduler
 from sglang.srt.managers.schedule_batch import ScheduleBatch
-from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.managers.scheduler_components.new_token_ratio_tracker import NewTokenRatioTracker
-from sglang.srt.managers.scheduler_components.prefill_admission import PrefillAdder
-from sglang.srt.managers.scheduler_components.request_list import move
 from sglang.srt.mem_cache.cache_init_params import CacheInitParams
-from sglang.srt.mem_cache.common import checkpoint_kv_cache
-from sglang.srt.mem_cache.registry import create_unified_radix_cache
-from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
-from sglang.srt.runtime_context import get_context, get_parallel
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
-from sglang.test.scheduler_test_utils import (
-    empty_request_lists,
-    make_inflight_steps,
-    release_only_retirer,
-)
 
+from sglang_hisparse_rocm.replay.release import server_settings
 from sglang_hisparse_rocm.replay.rig import Step
 
 WINDOW = 128
@@ -39,30 +32,37 @@ class Ignored:
         return lambda *args, **kwargs: None
 
 
-class MiniServer(Scheduler):
+class MiniServer(Lifecycle, scheduler.Scheduler):
     def __getattr__(self, name):
         return None  # every feature that `__init__` does not name is off
 
     def __init__(self, rig, *, chunk=None, staging_steps=0, new_token_ratio=0.0):
         """A staging copy takes `staging_steps`. A `new_token_ratio` of 0 admits recklessly."""
         self.rig, self.staging_steps = rig, staging_steps
-        self.settings = get_context().override_server_args(
+        self.resources = contextlib.ExitStack()
+        settings = server_settings(
             page_size=rig.shape.page_tokens,
             enable_hisparse=True,
             attention_backend="torch_native",
             chunked_prefill_size=chunk or -1,
         )
-        self.settings.install()
-        empty_request_lists(self)
+        self.server_args = self.resources.enter_context(settings)
         self.device, self.page_size = rig.device.type, rig.shape.page_tokens
         self.req_to_token_pool, self.token_to_kv_pool_allocator = rig.request_pool, rig.allocator
         self.enable_hisparse, self.hisparse_coordinator = True, rig.coordinator
         self.is_hybrid_swa = rig.shape.kind == "v4"
-        self.tree_cache = self._disabled_tree_cache()
-        self.request_retirer = release_only_retirer(self.tree_cache, rig.coordinator)
-        self.request_retirer.send_abort_output = lambda _, req: self.aborted.append(req)
+        self.start(
+            CacheInitParams(
+                disable=True,
+                req_to_token_pool=rig.request_pool,
+                token_to_kv_pool_allocator=rig.allocator,
+                page_size=self.page_size,
+                sliding_window_size=WINDOW if self.is_hybrid_swa else None,
+            )
+        )
 
         self.spec_algorithm = SpeculativeAlgorithm.NONE
+        self.disaggregation_mode = DisaggregationMode.NULL
         self.model_config = SimpleNamespace(
             vocab_size=8, token_id_vocab_size=8, is_encoder_decoder=False
         )
@@ -83,7 +83,7 @@ class MiniServer(Scheduler):
         self.beam_coordinator = mock.Mock(
             pending_member_rows=lambda _: 0, pending_member_rows_of=lambda _: 0
         )
-        self.schedule_planner = Ignored()
+        self.schedule_planner = self.policy = Ignored()
         self.schedule_planner.bounded_lpm_active = False
         self.schedule_planner.calc_priority = lambda queue, *args, **kwargs: list(queue)
         self.dp_attn_adapter = self.ngram_embedding_manager = SimpleNamespace(
@@ -97,22 +97,23 @@ class MiniServer(Scheduler):
 
         self.finished, self.aborted, self.refused = [], [], []
         self.retractions = self.wrong_rows = 0
-        self.unprocessed, self.inflight_steps = [], make_inflight_steps()
+        self.unprocessed = []
         self._last_stall_publish_ts = 0
 
     def __enter__(self):
         return self
 
     def __exit__(self, *error):
-        self.settings.restore()
+        self.resources.close()
 
     def submit(self, prompt, new_tokens, **sampling):
         req = self.rig.new_request(prompt, max_new_tokens=new_tokens, **sampling)
         req.sampling_params.normalize(None)
-        with get_parallel().override(tp_rank=0):
+        req.vocab_size = self.model_config.vocab_size
+        with self.on_one_rank():
             self.init_req_max_new_tokens(req)
         if req.to_finish is None:
-            move([req], self.waiting_queue)
+            self.enqueue(req)
         else:
             self.refused.append(req)
         return req
@@ -120,13 +121,12 @@ class MiniServer(Scheduler):
     def iterate(self):
         """One turn of the overlap loop: launch a batch, then process the one before it."""
         self.forward_ct += 1
-        plan = self.get_next_batch_to_run(self.running_batch, self.last_batch)
-        self.running_batch, self.last_batch = plan.running_batch, plan.batch_to_run
-        results, self.unprocessed = self.unprocessed, self._launch(plan.batch_to_run)
+        self.last_batch = self.next_batch()
+        results, self.unprocessed = self.unprocessed, self._launch(self.last_batch)
         for req, lifetime, was_prefill in results:
-            if self.still_in_batch(req) and lifetime == req.retraction_count:
+            if self.is_live(req) and lifetime == req.retraction_count:
                 self._commit_token(req, was_prefill)
-        if plan.batch_to_run is None and not results:
+        if self.last_batch is None and not results:
             self.on_idle()
 
     def drain(self, limit):
@@ -136,12 +136,6 @@ class MiniServer(Scheduler):
                 return True
             self.iterate()
         return False
-
-    def live_requests(self):
-        return [req for requests in self.request_lists().values() for req in requests]
-
-    def abort(self, req):
-        self.request_retirer.abort(req)
 
     def _launch(self, batch):
         if batch is None:
@@ -164,22 +158,21 @@ class MiniServer(Scheduler):
         req.output_ids.append(1)
         req.update_finish_state()
         if req.finished():
-            self.request_retirer.release(req, checkpoint=True)
-            self.finished.append(req)
+            self.finish(req, was_prefill)
+            was_aborted = req.finished_reason.to_json()["type"] == "abort"
+            (self.aborted if was_aborted else self.finished).append(req)
         elif was_prefill:
-            checkpoint_kv_cache(req, self.tree_cache)
-            self.hisparse_coordinator.admit_request_into_staging(req)
-            *_, staged = self.hisparse_coordinator.ack_staging_queue.items()
+            staged = self.stage(req)
             done = self.forward_ct + self.staging_steps
             staged.finish_event.synchronize()
             staged.finish_event.query = lambda: self.forward_ct > done
 
     def _add_request_to_queue(self, req, is_retracted=False):
         self.retractions += is_retracted
-        move([req], self.waiting_queue)
+        self.enqueue(req)
 
     def get_prefill_adder_class(self):
-        return PrefillAdder
+        return self.adder_class
 
     def get_admission_cap(self):
         return self.max_running_requests
@@ -194,28 +187,6 @@ class MiniServer(Scheduler):
         pass
 
     publish_load_snapshot = maybe_sleep_on_idle = maybe_send_health_check_signal = Ignored().any
-
-    def _disabled_tree_cache(self):
-        window = WINDOW if self.is_hybrid_swa else None
-        params = CacheInitParams(
-            disable=True,
-            req_to_token_pool=self.req_to_token_pool,
-            token_to_kv_pool_allocator=self.token_to_kv_pool_allocator,
-            page_size=self.page_size,
-            sliding_window_size=window,
-        )
-        storage = kv_storage_of(self.req_to_token_pool, self.token_to_kv_pool_allocator)
-        storage.bind_window_retention(window, None)
-        return create_unified_radix_cache(
-            SimpleNamespace(
-                server_args=None,
-                params=params,
-                is_hybrid_swa=self.is_hybrid_swa,
-                is_hybrid_ssm=False,
-                model_config=None,
-                enable_hierarchical_cache=False,
-            )
-        )
 
 
 def _first(batch, **_):

@@ -1,26 +1,14 @@
 """Lets a test call one real method of SGLang's scheduler, on any release, without a model."""
 
 import array
-import contextlib
 from unittest import mock
 
 
-@contextlib.contextmanager
 def server_settings(**fields):
     """Publishes server arguments the way the installed release does, and yields them."""
-    from sglang.srt import server_args
+    from sglang_hisparse_rocm.replay import release
 
-    try:
-        from sglang.srt.runtime_context import get_context
-
-        override = get_context().override_server_args(**fields)
-    except (ImportError, AttributeError):
-        arguments = server_args.ServerArgs(model_path="dummy", **fields)
-        server_args.set_global_server_args_for_scheduler(arguments)
-        yield arguments
-    else:
-        with override:
-            yield get_context().server_args
+    return release.server_settings(**fields)
 
 
 def scheduler_around(rig, **attributes):

@@ -1,12 +1,18 @@
 """The allocators' calls, one at a time."""
 
+import inspect
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from rigs import decode_and_check, every_kind, leave_free
+from rigs import decode_and_check, every_kind, leave_free, slots_of
+from scheduler_parts import server_settings
 
 from sglang_hisparse_rocm.errors import HiSparseError
+from sglang_hisparse_rocm.hooks import patch
+from sglang_hisparse_rocm.installed import sglang_source
 
 pytest_plugins = ["rigs"]
 
@@ -129,11 +135,21 @@ def test_freeing_logical_slots_never_frees_a_live_buffer(new_rig, kind):
     req = rig.admit(64 * rig.shape.compress_ratio)
     decode_and_check(rig, [req], steps=4)
     held = rig.leaked().device
-    rig.allocator.free(rig.request_pool.req_to_token[req.kv.req_pool_idx, : req.extend_end].long())
+    rig.allocator.free(slots_of(rig, req))
     assert rig.leaked().device == held
     for _ in range(2):
         rig.coordinator.release_request(req)
         assert not any(rig.leaked())
+
+
+def test_a_freed_v4_request_leaves_nothing_in_the_window_pool(new_rig):
+    rig = new_rig(kind="v4")
+    req = rig.admit(510)
+    decode_and_check(rig, [req], steps=4)
+    rig.release(req)
+    logical = rig.allocator.logical_attn_allocator
+    assert not logical.full_to_swa_index_mapping[:-1].any()
+    assert logical.swa_available_size() == logical.size_swa
 
 
 @every_kind
@@ -167,14 +183,29 @@ def test_a_cache_flush_leaves_a_working_allocator(new_rig, kind):
 
 
 def test_a_decode_server_accepts_prompts_that_only_the_host_holds(new_rig):
-    from sglang.srt.runtime_context import get_context
-
     allocator = new_rig(kind="v4", pool_size=256).allocator
-    limits = dict.fromkeys(["sliding_window_size", "chunk_size"], None)
-    limits |= {"token_capacity": 2048, "prefill_retire_lag": 0, "eviction_interval": 1}
+    known = {"token_capacity": 2048, "prefill_retire_lag": 0, "eviction_interval": 1}
+    known |= {"sliding_window_size": None, "chunk_size": None}
+    stocks = getattr(patch.stock(type(allocator)), "max_new_tokens_for_memory", lambda: None)
+    limits = {name: known[name] for name in known.keys() & inspect.signature(stocks).parameters}
     assert allocator.max_new_tokens_for_memory(1200, 8, **limits) is None
-    with get_context().override_server_args(disaggregation_mode="decode"):
+    with server_settings(disaggregation_mode="decode"):
         assert allocator.max_new_tokens_for_memory(1200, 8, **limits) == 8
+
+
+@pytest.fixture
+def pinning(monkeypatch):
+    """The addresses that are registered with the runtime, and those that are unregistered."""
+    runtime = mock.Mock(wraps=torch.cuda.cudart(), pinned=[], unpinned=[])
+    for name, log in {"Register": runtime.pinned, "Unregister": runtime.unpinned}.items():
+
+        def note(address, *rest, log=log):
+            log.append(address)
+            return mock.DEFAULT
+
+        getattr(runtime, f"cudaHost{name}").side_effect = note
+    monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
+    return runtime
 
 
 @pytest.mark.parametrize(
@@ -184,6 +215,28 @@ def test_a_decode_server_accepts_prompts_that_only_the_host_holds(new_rig):
         ({"top_k": 1024, "buffer": 1024, "draft_tokens": 2, "pool_size": 2048}, "cannot serve one"),
     ],
 )
-def test_sizes_that_can_serve_nobody_are_refused_at_start_up(new_rig, shape, message):
+def test_sizes_that_can_serve_nobody_are_refused_at_start_up(new_rig, pinning, shape, message):
     with pytest.raises(HiSparseError, match=message):
         new_rig(**shape)
+    assert pinning.pinned == pinning.unpinned != []
+
+
+@every_kind
+def test_a_closed_rig_has_unpinned_its_host_pool(new_rig, pinning, kind):
+    rig = new_rig(**kind)
+    assert pinning.pinned and not pinning.unpinned
+    rig.close()
+    assert pinning.pinned == pinning.unpinned
+
+
+def test_the_host_pool_must_be_where_stocks_copies_look_for_it(new_rig, pinning):
+    from sglang_hisparse_rocm.hooks import release
+
+    elsewhere = mock.Mock(device_address=lambda tensor, device: tensor.data_ptr() + 4096)
+    with mock.patch.object(release, "host_memory", elsewhere):
+        if "make_kernel_ptr_table" in sglang_source("srt/mem_cache/memory_pool_host.py"):
+            assert all(new_rig(kind=kind).admit(100) for kind in ("dsa", "v4"))
+            return
+        with pytest.raises(HiSparseError, match="at another address"):
+            new_rig()
+    assert pinning.pinned == pinning.unpinned

@@ -20,7 +20,9 @@ class Traffic:
     """Does whatever the gates allow, and nothing that it does may fail."""
 
     def __init__(self, rig):
-        self.rig = rig
+        from sglang_hisparse_rocm.hooks import release
+
+        self.rig, self.row_of, self.length_of = rig, release.row_of, release.length_of
         self.stage = {}
         self.retractions = 0
 
@@ -36,7 +38,7 @@ class Traffic:
             req = rig.new_request(length)
         else:
             return
-        left = len(req.origin_input_ids) - req.kv.kv_allocated_len
+        left = len(req.origin_input_ids) - self.length_of(req)
         if tokens := min(left, chunk, rig.allocator.available_size()):
             rig.prefill(req, tokens)
             self.stage[req] = "staging" if tokens == left else "prefilling"
@@ -72,8 +74,8 @@ class Traffic:
         page, ratio = coordinator.page_size, rig.shape.compress_ratio
         owned = {"logical": [], "device": [], "host": []}
         for req, stage in self.stage.items():
-            row = req.kv.req_pool_idx
-            starts = rig.request_pool.req_to_token[row, : req.kv.kv_allocated_len : page * ratio]
+            row = self.row_of(req)
+            starts = rig.request_pool.req_to_token[row, : self.length_of(req) : page * ratio]
             owned["logical"].append(starts // (page * ratio))
             prefill = rig.allocator.full_to_hisparse_device_index_mapping[starts.long() // ratio]
             buffer = coordinator.req_to_device_buffer[row, ::page]

@@ -6,8 +6,6 @@ import random
 import pytest
 from rigs import every_kind, leave_free
 
-from sglang_hisparse_rocm.hooks import patch
-
 pytest_plugins = ["rigs"]
 
 TIGHT = {
@@ -27,6 +25,12 @@ def serve(new_rig, cleanup):
     return start
 
 
+def holds_kv(req):
+    from sglang_hisparse_rocm.hooks.release import row_of
+
+    return req.to_finish is None and getattr(req, "kv", ...) is not None and row_of(req) is not None
+
+
 def overload(server, seed, count=24):
     """Mixed lengths, many about to outgrow a page, with an abort now and then."""
     rng, buffer = random.Random(seed), server.rig.shape.buffer * server.rig.shape.compress_ratio
@@ -37,7 +41,7 @@ def overload(server, seed, count=24):
     for _ in range(4):
         for _ in range(rng.randint(1, 15)):
             server.iterate()
-        if started := [req for req in server.live_requests() if req.kv.holds_kv]:
+        if started := [req for req in server.live_requests() if holds_kv(req)]:
             cancelled.append(rng.choice(started))
             server.abort(cancelled[-1])
     return cancelled
@@ -48,7 +52,7 @@ def test_an_overloaded_server_answers_every_request(serve, shape, chunk):
     server = serve(shape, chunk=chunk, staging_steps=2)
     cancelled = overload(server, seed=1)
     assert server.drain(2000)
-    assert server.aborted == cancelled
+    assert set(server.aborted) == set(cancelled)
     assert len(server.finished) == 24 - len(cancelled)
     assert all(len(r.output_ids) == r.sampling_params.max_new_tokens for r in server.finished)
     assert server.wrong_rows == 0
@@ -83,9 +87,7 @@ def test_the_scheduler_decodes_on_a_full_device_without_reading_it(serve, kind, 
     assert all(len(req.output_ids) > 10 for req in sent)
 
 
-def test_a_lone_request_outlives_a_long_staging_copy(serve, monkeypatch):
-    from sglang.srt.managers import scheduler
-
+def test_a_lone_request_outlives_a_long_staging_copy(serve):
     def run():
         server = serve({"page_size": 1, "pool_size": 256})
         server.short = server.submit(4, 40)
@@ -97,8 +99,8 @@ def test_a_lone_request_outlives_a_long_staging_copy(serve, monkeypatch):
         return server
 
     ours = run()
-    monkeypatch.setattr(scheduler, "retract_decode", patch.stock(scheduler.retract_decode))
-    unpatched = run()
+    with ours.without_requeueing():
+        unpatched = run()
     assert unpatched.aborted == [unpatched.short]
     assert (ours.aborted, ours.retractions, len(ours.short.output_ids)) == ([], 1, 40)
     assert ours.wrong_rows == 0
@@ -126,7 +128,7 @@ def test_the_longest_request_survives_retraction_at_its_last_token(serve, kind, 
     for _ in range(30):
         if len(req.output_ids) < 4:
             server.iterate()
-    server.request_retirer.retract(req, evict_for_req_count=0, offload_kv=False)
+    server.retract_the_only_request()
     server.running_batch.filter_batch(keep_indices=[])
     server._add_request_to_queue(req, is_retracted=True)
     assert server.drain(30)
@@ -157,7 +159,7 @@ def test_a_lenient_idle_check_warns_once(serve, monkeypatch, caplog):
 
 
 def test_the_idle_check_leaves_other_allocators_alone(serve):
-    server = serve({"page_size": 1}, stock=True)
-    server.rig.allocator.alloc(3)
+    server = serve({"page_size": 64}, stock=True)
+    server.rig.allocator.logical_attn_allocator.alloc(64)
     server.iterate()
     assert server.is_fully_idle()

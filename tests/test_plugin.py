@@ -1,5 +1,6 @@
 """Loading through SGLang's own loader, each time in a fresh process."""
 
+import argparse
 import inspect
 import sys
 
@@ -7,13 +8,14 @@ import pytest
 from support import run_python
 
 from sglang_hisparse_rocm.hooks.late_import import after_import
-from sglang_hisparse_rocm.hooks.patch import Patch
+from sglang_hisparse_rocm.hooks.patch import Patch, provides
 
 ON_ROCM = "from sglang_hisparse_rocm.replay import standins; standins.install()"
 NOT_ON_ROCM = "import torch; torch.version.hip = None"
-CHANGE_A_SIGNATURE = """
+CHANGE_THE_COORDINATOR = """
 from sglang.srt.managers.hisparse_coordinator import HiSparseCoordinator
 HiSparseCoordinator.map_last_loc_to_buffer = lambda self, batch, lengths: None
+del HiSparseCoordinator.alloc_device_buffer
 """
 LOAD = """
 import logging, sys
@@ -53,18 +55,27 @@ def test_an_unknown_mode_stops_the_server():
     assert run.returncode == 1 and "auto" in run.stderr.splitlines()[-1]
 
 
-def test_a_changed_signature_patches_nothing_and_stops_the_server_if_forced():
+def test_an_unknown_release_patches_nothing_and_stops_the_server_if_forced():
     forced = """
 import os
 from sglang_hisparse_rocm import plugin
 os.environ["HISPARSE_ROCM"] = "on"
 plugin.register()
 """
-    run = load(ON_ROCM, CHANGE_A_SIGNATURE, after=forced)
+    run = load(ON_ROCM, CHANGE_THE_COORDINATOR, after=forced)
     assert "hooks 0" in run.stdout, run.stderr
     (warning,) = [line for line in run.stderr.splitlines() if line.startswith("WARNING:sglang_his")]
     assert "map_last_loc_to_buffer takes (self, batch, lengths)" in warning
+    assert "has no alloc_device_buffer" in warning
     assert run.returncode == 1 and "Unset HISPARSE_ROCM" in run.stderr.splitlines()[-1]
+
+
+def test_a_release_that_cannot_be_imported_gets_one_warning():
+    run = load(
+        ON_ROCM, "import sys; sys.modules['sglang.srt.managers.hisparse_coordinator'] = None"
+    )
+    assert run.returncode == 0 and "hooks 0" in run.stdout, run.stderr
+    assert run.stderr.count("WARNING:sglang_his") == run.stderr.count("Nothing was patched") == 1
 
 
 @pytest.mark.parametrize(
@@ -73,12 +84,29 @@ plugin.register()
         (lambda original, obj, *, follow_wrapped=1, **rest: None, True),
         (lambda original, *args, **kwargs: None, True),
         (lambda original, renamed, **rest: None, False),
+        (lambda original, renamed, /, **rest: None, True),
         (lambda original, obj: None, False),  # stock takes more
         (lambda original, obj, *, gone, **rest: None, False),  # stock takes less
     ],
 )
 def test_signatures_are_compared(ours, fits):
     assert (Patch(f"{inspect.__name__}:signature", ours).misfits() == []) == fits
+
+
+def test_what_is_needed_may_belong_to_instances():
+    class Parser(argparse.ArgumentParser):
+        pass
+
+    class Bare:
+        def method(self):
+            return self.prog
+
+    assert all(provides(Parser, name) for name in ("prog", "parse_args"))
+    assert not provides(Parser, "absent") and not provides(Bare, "prog")
+    assert (
+        "has no absent"
+        in Patch("inspect:signature", lambda original, *rest: 0, ("absent",)).misfits()[0]
+    )
 
 
 @pytest.mark.parametrize("target", ["inspect:absent", "no_such_package.module:function"])

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from rigs import decode_and_check, every_kind, leave_free
+from rigs import decode_and_check, every_kind, leave_free, sglang_has, slots_of
 
 pytest_plugins = ["rigs"]
 
@@ -78,11 +78,13 @@ def test_a_request_that_ends_at_the_buffer_size_leaks_nothing(both):
 
 @every_kind
 def test_a_double_free_is_caught(both, kind):
+    from sglang_hisparse_rocm.hooks.release import free_pages_of
+
     def free_twice(rig):
         rig.admit(512)
         req = rig.new_request(70)
         rig.prefill(req, 70)
-        slots = rig.request_pool.req_to_token[req.kv.req_pool_idx, :70].long()
+        slots = slots_of(rig, req)
         rig.allocator.free(slots)
         rig.before = rig.free_slots()
         rig.allocator.free(slots)
@@ -90,7 +92,7 @@ def test_a_double_free_is_caught(both, kind):
     stock, ours = both(**kind)
     free_twice(stock)
     logical = stock.allocator.logical_attn_allocator
-    free_pages = getattr(logical, "full_attn_allocator", logical).get_all_free_pages()
+    free_pages = free_pages_of(getattr(logical, "full_attn_allocator", logical))
     assert len(free_pages.unique()) < len(free_pages)
     with pytest.raises(RuntimeError, match="Double free in HiSparse's logical pool"):
         free_twice(ours)
@@ -168,6 +170,17 @@ def test_speculative_buffers_are_promised_from_prefill_on(both):
     with pytest.raises(AssertionError, match="alloc_device_buffer"):
         prefill_while_advertised(stock)
     assert len(prefill_while_advertised(ours)) == 6400 // (1024 + 1024 + 64)
+
+
+def test_page_size_1_works_where_stock_has_no_allocator_for_it(new_rig, device):
+    if sglang_has("ROCm HiSparse"):
+        pytest.skip("this release has one")
+    from sglang_hisparse_rocm.replay.rig import Rig
+
+    with Rig(device, stock=True, page_size=1) as stock, pytest.raises(NotImplementedError):
+        stock.admit(100)
+    ours = new_rig(page_size=1)
+    assert decode_and_check(ours, [ours.admit(100)], steps=2) == 0
 
 
 def test_stock_is_really_stock(both):

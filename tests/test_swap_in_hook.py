@@ -121,7 +121,8 @@ def test_what_the_kernel_cannot_serve_is_refused(layer, change, error, message):
 def test_a_captured_batch_may_be_wider_than_the_request_tables(sglang_loaded, device):
     from sglang_hisparse_rocm.replay.rig import Rig
 
-    with Rig(device, max_requests=2, shared_index_layers=(False, True)) as rig:
+    shared = (False, True) if hook.has_plans() else None
+    with Rig(device, max_requests=2, shared_index_layers=shared) as rig:
         assert rig.decode([rig.admit(200)])
         positions = rig.random_positions()
         padded = rig.step.rows.repeat(8), rig.step.lengths.repeat(8), positions.repeat(8, 1)

@@ -11,6 +11,7 @@ from unittest import mock
 
 import pytest
 import torch
+from rigs import decode_and_check
 from scheduler_parts import scheduler_around, server_settings, with_first_token
 from support import MODELS, ROOT, run_python
 
@@ -18,6 +19,7 @@ from sglang_hisparse_rocm import plugin
 from sglang_hisparse_rocm.hooks.backports import retraction
 from sglang_hisparse_rocm.hooks.backports.backport import uses
 from sglang_hisparse_rocm.hooks.patch import stock
+from sglang_hisparse_rocm.installed import package_dir
 
 
 @pytest.fixture
@@ -31,10 +33,17 @@ def is_patched(function):
     return stock(function) is not function
 
 
-def test_no_target_is_patched_twice(sglang_loaded):
-    """SGLang silently drops a hook whose target it has already patched."""
-    targets = Counter(patch.target for feature in plugin.FEATURES for patch in feature.patches())
-    assert [target for target, count in targets.items() if count > 1] == []
+def test_no_hook_is_lost_to_another_on_its_target(sglang_loaded):
+    """SGLang silently drops a hook whose target it has already patched, so count the wrappers."""
+    patches = [p for feature in plugin.FEATURES for p in feature.patches() if p.find()]
+    wanted = Counter(patch.target for patch in patches)
+    for patch in patches:
+        if wanted[patch.target] > 1:
+            assert hooks_around(patch.find()) == wanted[patch.target], patch.target
+
+
+def hooks_around(function):
+    return 1 + hooks_around(function.__wrapped__) if is_patched(function) else 0
 
 
 def test_only_code_counts_as_a_fix():
@@ -64,6 +73,21 @@ def test_the_fused_write_on_gfx950_gets_device_slots():
     assert slots["hisparse"] == on_device
     assert slots["dense"] == logical
     assert slots["stock"] == (logical if slots["patched"] else on_device)
+
+
+def test_v4_copies_partial_pages_with_a_kernel_that_takes_rocms_tensors(new_rig):
+    from sglang.srt.mem_cache import memory_pool_host
+
+    from sglang_hisparse_rocm.ops import jit
+
+    (source,) = package_dir("sglang").rglob("hisparse.cuh")
+    rejects_rocm = "device.set_options<kDLCUDA>" in source.read_text()
+    assert is_patched(memory_pool_host.transfer_cache_dsv4_mla) == rejects_rocm
+
+    with new_rig(kind="v4") as rig, mock.patch.object(jit, "load", wraps=jit.load) as load:
+        batch = [rig.admit(4 * 150), rig.admit(4 * 30, direct=True), rig.admit(601, direct=True)]
+        assert decode_and_check(rig, batch, steps=8) == 0
+    assert any(call.args[0] == "transfer.cu" for call in load.mock_calls) == rejects_rocm
 
 
 def test_the_budget_counts_the_index_keys_of_host_tokens(sglang_loaded):
