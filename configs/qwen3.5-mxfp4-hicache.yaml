@@ -4,6 +4,7 @@ validated: By AMD on MI355X. The plugin changes nothing here.
 departures:
   - Decode graphs go up to 128. AMD used twice the concurrency, up to 128.
   - It holds the cache, parallelism and scheduling settings of that run, and SGLang's defaults otherwise.
+  - SGLang 0.5.15 stops on ROCm with "extra_buffer needs CUDA". There, add `-- --disable-overlap-schedule`.
 env:
   SGLANG_USE_AITER: 1
   ROCM_QUICK_REDUCE_QUANTIZATION: INT4

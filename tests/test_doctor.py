@@ -8,12 +8,12 @@ import sys
 import pytest
 import torch
 from click.testing import CliRunner
-from launching import check_argv
+from launching import check_argv, find
 from support import MODELS
 
 from sglang_hisparse_rocm import plugin
 from sglang_hisparse_rocm.cli import doctor, doctor_probe, main
-from sglang_hisparse_rocm.diagnosis import host, packages
+from sglang_hisparse_rocm.diagnosis import host, packages, release
 from sglang_hisparse_rocm.diagnosis.finding import Finding
 from sglang_hisparse_rocm.problems import Refusal
 
@@ -69,6 +69,12 @@ def test_what_it_offers_starts_and_the_rest_is_refused(
     words = ["--model-path", MODELS / model, "--enable-hisparse", "--disable-radix-cache"]
     with contextlib.nullcontext() if offered else pytest.raises(Refusal):
         check_argv([*words, *flags.split()])
+
+
+def test_another_device_address_blocks_where_sglang_does_not_translate_it(sglang_loaded):
+    translates = find("mem_cache.pool_host.common", "make_kernel_ptr_table")
+    assert release.check_host_address(same=False).status == ("warning" if translates else "blocker")
+    assert release.check_host_address(same=True).status == "ok"
 
 
 def test_only_a_core_misfit_blocks(tmp_path, monkeypatch, sglang_loaded):

@@ -3,7 +3,9 @@
 import re
 from unittest import mock
 
+import psutil
 import pytest
+from launching import find
 
 from sglang_hisparse_rocm.errors import HiSparseError
 from sglang_hisparse_rocm.hooks import host_pool
@@ -75,9 +77,12 @@ def test_memory_that_other_ranks_have_pinned_is_no_reason_to_refuse(rig, monkeyp
 
 
 def test_sglangs_own_shortage_gets_advice_about_hisparse(rig, monkeypatch):
-    from sglang.srt.mem_cache.pool_host import base
-
-    monkeypatch.setattr(base, "available_host_memory_bytes", lambda **_: RESERVE_BYTES + 3 * 10**7)
+    free = RESERVE_BYTES + 3 * 10**7
+    if find("mem_cache.pool_host.base", name := "available_host_memory_bytes"):
+        monkeypatch.setattr(f"sglang.srt.mem_cache.pool_host.base.{name}", lambda **_: free)
+    else:
+        memory = psutil.virtual_memory()._replace(available=free)
+        monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
     with pytest.raises(HiSparseError, match=r'room for 0\.03 GB.*"host_to_device_ratio": \d'):
         rig(pool_size=4096, logical_ratio=10)
 

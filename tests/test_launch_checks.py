@@ -271,6 +271,7 @@ if "kv_checksum" in FIELDS and "kv_checksum" not in POLICY:
     STOCK_ACCEPTS["checksum"] = ("glm5", CHECKSUM, "checksum", "remove")
 if SPECULATES and "VALIDATED_SPEC_ALGORITHMS" not in POLICY:
     NGRAM = [*DECODE, "mooncake", "--speculative-algorithm", "NGRAM"]
+    NGRAM += ["--speculative-ngram-max-bfs-breadth", 1]
     STOCK_ACCEPTS["NGRAM"] = ("glm5", NGRAM, "algorithm", "EAGLE")
 
 

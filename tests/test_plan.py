@@ -37,11 +37,9 @@ def model_like(preset, folder):
 
 
 def one_attention_rank():
-    if get_parallel := find("runtime_context", "get_parallel"):
-        return get_parallel().override(attn_tp_size=1)
-    return mock.patch(
-        "sglang.srt.model_executor.pool_configurator.get_attention_tp_size", lambda: 1
-    )
+    if find("model_executor.pool_configurator", name := "get_attention_tp_size"):
+        return mock.patch(f"sglang.srt.model_executor.pool_configurator.{name}", lambda: 1)
+    return find("runtime_context", "get_parallel")().override(attn_tp_size=1)
 
 
 def sglangs_pools(model, flags, budget, env=None):
@@ -191,8 +189,8 @@ def test_the_miss_rate_follows_the_published_points():
 
 @pytest.mark.parametrize("preset", ["glm-5.1", "deepseek-v4-flash"])
 def test_the_plan_fits_the_host_and_its_flags_start(preset, tmp_path, sglang_loaded):
-    small, large = (plan(preset, "--dp", 8, "--host-memory", size) for size in ("512GB", "2TB"))
-    assert small["host_bytes_per_node"] <= 0.85 * 512e9 < large["host_bytes_per_node"]
+    small, large = (plan(preset, "--dp", 8, "--host-memory", size) for size in ("256GB", "2TB"))
+    assert small["host_bytes_per_node"] <= 0.85 * 256e9 < large["host_bytes_per_node"]
     assert small["hugepages_per_node"] * 2**21 >= small["host_bytes_per_node"]
     assert "--max-total-tokens" in small["flags"]
     assert large["requests_with_hisparse"] > large["requests_without_hisparse"] > 0

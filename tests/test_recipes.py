@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -59,8 +60,11 @@ def test_every_recipe_and_role_passes_sglangs_checks_as_rocm(tmp_path, device):
     for name in shipped_recipes():
         recipe = load_recipe(name)
         (model,) = (MODELS / folder for kind, folder in tiny.items() if name.startswith(kind))
+        flags = ["--model-path", str(model)]
+        if "qwen" in name and "needs CUDA/MUSA/NPU (FLA)" in sglang_source("srt/server_args.py"):
+            flags += re.findall(r"`-- (\S+)`", " ".join(recipe.departures))  # as the recipe advises
         for role in recipe.roles or [None]:
-            server = build_command(recipe, role, ["--model-path", str(model)], {})
+            server = build_command(recipe, role, flags, {})
             servers[f"{name} {role}"] = (server.argv[3:], server.env)
     code = f"""
         import json
@@ -93,6 +97,7 @@ def test_every_recipe_and_role_passes_sglangs_checks_as_rocm(tmp_path, device):
         upgrades += ["0.5.18"] * (name.endswith(" decode") and not receives_v4)
         cures = upgrades + ["--kv-cache-dtype bfloat16"] * 2 * ("aiter" in name and not aiter_fp8)
         if cures:
+            assert len(outcome) == len(cures), (name, outcome)
             assert all(cure in fix for cure, fix in zip(cures, outcome, strict=True)), name
             continue
         assert len(outcome) == 3 and isinstance(outcome[0], bool), (name, outcome)

@@ -16,6 +16,7 @@ from pathlib import Path
 from sglang_hisparse_rocm import switch
 from sglang_hisparse_rocm.diagnosis.finding import Finding, Status
 from sglang_hisparse_rocm.diagnosis.packages import version_of
+from sglang_hisparse_rocm.diagnosis.release import check_host_address, check_release
 from sglang_hisparse_rocm.errors import HiSparseError
 from sglang_hisparse_rocm.installed import package_dir
 
@@ -90,12 +91,7 @@ def _host_address() -> Iterator[Finding]:
         same = device_address(pool, torch.device("cuda", 0)) == pool.data_ptr()
     finally:
         runtime.cudaHostUnregister(pool.data_ptr())
-    if same:
-        yield Finding("host address", "ok", "registered memory has the same address on the GPU")
-    else:
-        detail = "registered memory has another address on the GPU; the plugin translates it"
-        fix = "do without speculative decoding here: SGLang's kernel for it does not translate"
-        yield Finding("host address", "warning", detail, fix)
+    yield check_host_address(same)
 
 
 def _sglang() -> Iterator[Finding]:
@@ -103,7 +99,6 @@ def _sglang() -> Iterator[Finding]:
         yield Finding("SGLang", "blocker", "not installed", "use a ROCm SGLang image")
         return
     from sglang_hisparse_rocm import plugin
-    from sglang_hisparse_rocm.diagnosis.release import check_release
     from sglang_hisparse_rocm.hooks.server_args import adapter
     from sglang_hisparse_rocm.replay import standins
 

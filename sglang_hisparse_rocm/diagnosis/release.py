@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from sglang_hisparse_rocm.diagnosis.finding import Finding
+from sglang_hisparse_rocm.installed import sglang_source
 from sglang_hisparse_rocm.launch_facts import Stock
 
 
@@ -31,6 +32,21 @@ def check_release(stock: Stock, rocm: bool) -> Iterator[Finding]:
         "a decode server takes prompts as long as the host pool",
         "this release rejects a DSA prompt longer than the GPU pool, even on a decode server",
     )
+
+
+def check_host_address(same: bool) -> Finding:
+    """`same`: whether the GPU sees registered host memory at the CPU's address."""
+    if same:
+        return Finding("host address", "ok", "registered memory has the same address on the GPU")
+    detail = "registered memory has another address on the GPU"
+    pools = sglang_source("srt/mem_cache/memory_pool_host.py")
+    if pools and "make_kernel_ptr_table" not in pools:
+        fix = "install SGLang 0.5.23 or later, or a driver with shared virtual memory"
+        return Finding(
+            "host address", "blocker", f"{detail}; this SGLang's copies fault on it", fix
+        )
+    fix = "do without speculative decoding here: SGLang's kernel for it does not translate"
+    return Finding("host address", "warning", f"{detail}; the plugin translates it", fix)
 
 
 def _offer(check: str, present: bool, offer: str, lack: str) -> Finding:

@@ -22,8 +22,12 @@ from sglang_hisparse_rocm.problems import Problem, Refusal
 logger = logging.getLogger(__name__)
 
 _STOCK_REFUSALS = (ValueError, AssertionError, NotImplementedError)
-# Nearly every objection names the first flag, and some do not name the second.
-_STOCK_WORDING = {"--enable-hisparse": "only supported for", "--dcp-size": "dcp"}
+# How to tell that SGLang's objection is about a subject, where the subject's name does not.
+_STOCK_WORDING = {
+    "--enable-hisparse": "only supported for",
+    "--dcp-size": "dcp",
+    "--hisparse-config unified_kv": "unified kv path",
+}
 _YAML_KEYS = ("hisparse-config", "hierarchical-sparse-attention-extra-config")
 
 
