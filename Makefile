@@ -1,17 +1,37 @@
 # Every target sets up what it needs in .venv, with real SGLang on a CPU build of torch.
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+RELEASES := 0.5.13.post1 0.5.15.post1 0.5.18 0.5.19 0.5.23 1.0.1
+# The tests of what differs between releases. Kernels and commands are the same on all.
+RELEASE_TESTS := tests/releases $(patsubst %,tests/test_%.py,plugin overload allocator lifecycle \
+	decode_step stock_faults swap_in_hook telemetry request_rows logprobs fused_topk host_pool \
+	launch_checks)
 
 # Without cached bytecode, every process that imports SGLang takes twice as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: selftest test lint amd-compiler
+.PHONY: selftest test test-release test-releases lint amd-compiler
 
 selftest: .venv/.runtime
 	$(BIN)/hisparse-rocm selftest
 
 test: .venv/.dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(PYTEST)
+
+# A release other than .venv's own goes before it on the path, with the packages that it imports.
+OWN_RELEASE := $(shell sed -n 's/^sglang==//p' requirements/sglang.txt)
+OVERLAYS := $(if $(filter-out $(OWN_RELEASE),$(RELEASE)),.venv/releases/$(RELEASE) .venv/releases/imports)
+ON_RELEASE := PYTHONPATH=$(subst $() ,:,$(abspath $(OVERLAYS)))
+
+test-release: .venv/.dev $(OVERLAYS:%=%/.installed)
+	$(if $(RELEASE),,$(error Name one of $(RELEASES), as in `make test-release RELEASE=0.5.18`))
+	$(ON_RELEASE) $(BIN)/hisparse-rocm selftest
+	$(ON_RELEASE) $(PYTEST) -p no:huggingface_hub $(RELEASE_TESTS)
+
+test-releases:
+	for release in $(RELEASES); do $(MAKE) test-release RELEASE=$$release || exit; done
 
 lint: .venv/.dev
 	$(BIN)/ruff check
@@ -34,3 +54,13 @@ amd-compiler: .venv/rocm/bin/hipcc
 
 .venv/rocm/bin/hipcc: .ci/install-amd-compiler | .venv/.runtime
 	.ci/install-amd-compiler .venv/rocm $(BIN)/python
+
+.venv/releases/imports/.installed: requirements/older-sglang-imports.txt | .venv/.runtime
+	rm -rf $(@D)
+	$(BIN)/pip install --quiet --no-deps --target $(@D) -r $<
+	touch $@
+
+.venv/releases/%/.installed: | .venv/.runtime
+	rm -rf $(@D)
+	$(BIN)/pip install --quiet --no-deps --no-compile --target $(@D) sglang==$*
+	touch $@

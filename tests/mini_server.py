@@ -6,7 +6,6 @@ from unittest import mock
 
 import torch
 from mini_server_releases import Lifecycle
-from sglang.srt.disaggregation.utils import DisaggregationMode
 from sglang.srt.managers import scheduler
 from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.managers.scheduler_components.new_token_ratio_tracker import NewTokenRatioTracker
@@ -62,7 +61,6 @@ class MiniServer(Lifecycle, scheduler.Scheduler):
         )
 
         self.spec_algorithm = SpeculativeAlgorithm.NONE
-        self.disaggregation_mode = DisaggregationMode.NULL
         self.model_config = SimpleNamespace(
             vocab_size=8, token_id_vocab_size=8, is_encoder_decoder=False
         )

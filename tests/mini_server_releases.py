@@ -77,6 +77,7 @@ class WithPlainLists:
         self.grammar_manager = mock.Mock(grammar_queue=[])
         self.dllm_manager = SimpleNamespace(any_staging_reqs=lambda: False)
         self.scheduler_stage_metrics = mock.MagicMock()
+        self.disaggregation_mode = scheduler.DisaggregationMode.NULL
         self.ps = SimpleNamespace(pp_size=1)
         self.send_abort_output = self._note_abort
         self.ipc_channels = mock.Mock(**{"send_to_tokenizer.send_output": self._note_abort})
@@ -90,7 +91,12 @@ class WithPlainLists:
             )
 
     def on_one_rank(self):
-        return mock.patch("sglang.srt.managers.schedule_batch.logger")
+        return mock.patch.multiple(
+            "sglang.srt.managers.schedule_batch",
+            get_tensor_model_parallel_rank=lambda: 0,
+            get_parallel=lambda: SimpleNamespace(tp_rank=0),
+            create=True,
+        )
 
     def get_num_allocatable_reqs(self, running_bs, *args, **kwargs):
         return min(self.max_running_requests - running_bs, self.req_to_token_pool.available_size())

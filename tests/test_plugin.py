@@ -11,7 +11,11 @@ from sglang_hisparse_rocm.hooks.late_import import after_import
 from sglang_hisparse_rocm.hooks.patch import Patch, provides
 
 ON_ROCM = "from sglang_hisparse_rocm.replay import standins; standins.install()"
-NOT_ON_ROCM = "import torch; torch.version.hip = None"
+NOT_ON_ROCM = """
+import sys, torch
+torch.version.hip = None
+sys.modules["torchvision._meta_registrations"] = sys  # it fails on a CPU build of torch
+"""
 CHANGE_THE_COORDINATOR = """
 from sglang.srt.managers.hisparse_coordinator import HiSparseCoordinator
 HiSparseCoordinator.map_last_loc_to_buffer = lambda self, batch, lengths: None

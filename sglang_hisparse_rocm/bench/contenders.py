@@ -13,8 +13,6 @@ from sglang_hisparse_rocm.bench.cells import SWAP_IN, Cell
 from sglang_hisparse_rocm.hooks.patch import stock
 from sglang_hisparse_rocm.ops import swap_in
 
-_STOCK_BLOCK_SIZE = 960  # the default of --hisparse-config's swap_in_block_size
-
 
 class Contender(Protocol):
     def swap_in(self, bed: Bed, layer: int) -> None: ...
@@ -44,6 +42,7 @@ class Stock:
         )
 
         self._kernels = importlib.import_module(release.KERNEL_MODULE)
+        self._block_size = release.stock_block_size()
         self._compiles = release.HAS_ROCM_HISPARSE or torch.version.hip is None
 
     def can_run(self, cell: Cell) -> bool:
@@ -67,7 +66,7 @@ class Stock:
             item_size_bytes=bed.layout.row_bytes,
             num_top_k=bed.extent.top_k,
             hot_buffer_size=bed.slots,
-            block_size=_STOCK_BLOCK_SIZE,
+            block_size=self._block_size,
         )
 
     def replay(self, bed: Bed, layer: int) -> None:

@@ -41,6 +41,12 @@ BATCH_RETRACTS = not hasattr(schedule_batch, "retract_decode")
 HAS_ROCM_HISPARSE = hasattr(_stock, "_is_hip")
 
 
+def stock_block_size() -> int:
+    """The workgroup size that a server runs stock's swap-in with, which was fixed at first."""
+    parameters = inspect.signature(stock(_stock.HiSparseCoordinator)).parameters
+    return parameters["swap_in_block_size"].default if "swap_in_block_size" in parameters else 1024
+
+
 # A request
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from dataclasses import dataclass
 from typing import Any, Literal
 from unittest import mock
@@ -57,8 +58,7 @@ class Shape:
 def build_coordinator(shape: Shape, device: str, use_stock: bool) -> Any:
     """Uses whichever classes SGLang's names stand for, unless `use_stock`."""
     if not torch.distributed.is_initialized():
-        store = torch.distributed.HashStore()
-        torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+        _start_group_of_one()
     with contextlib.ExitStack() as stack:
         # Stock's coordinator tells the allocators apart by these names.
         module = hisparse_coordinator
@@ -85,6 +85,18 @@ _CLASSES = (
     "HiSparseTokenToKVPoolAllocator",
     "DeepSeekV4HiSparseTokenToKVPoolAllocator",
 )
+
+
+def _start_group_of_one() -> None:
+    """Some builds of Gloo announce themselves on the process's stdout, where the JSON goes."""
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        store = torch.distributed.HashStore()
+        torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)
 
 
 def _avoid_triton(allocator: Any) -> None:
