@@ -50,6 +50,7 @@ class Launch:
     unified_kv_fp8: bool
     radix_cache: bool
     mixed_chunk: bool
+    streaming_sessions: bool
     dcp_size: int
     role: str  # "null" (colocated), "prefill" or "decode"
     transfer_backend: str

@@ -125,6 +125,9 @@ def _scheduling(launch: Launch) -> Iterator[Problem]:
     if launch.mixed_chunk:
         cause = "a prefill batch cannot carry HiSparse decode requests"
         yield Problem("--enable-mixed-chunk", cause, "remove --enable-mixed-chunk")
+    if launch.streaming_sessions:
+        cause = "HiSparse frees a request's KV when it ends, so a session's next turn would lack it"
+        yield Problem("--enable-streaming-session", cause, "remove --enable-streaming-session")
     if launch.dcp_size > 1:
         cause = "each rank would hold a share of a request's KV, and HiSparse addresses it whole"
         yield Problem("--dcp-size", cause, f"remove --dcp-size, or {_DROP_HISPARSE}")

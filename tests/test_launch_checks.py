@@ -244,6 +244,7 @@ STOCK_ACCEPTS = {
     "buffer off the page": ("glm5", config(device_buffer_size=4100), "size", "4160"),
     "V4 buffer off the page": ("dsv4", config(device_buffer_size=2080), "size", "2112"),
     "huge buffer": ("glm5", config(device_buffer_size=40000), "size", "16384"),
+    "sessions": ("glm5", ["--enable-streaming-session"], "streaming-session", "remove"),
     "V4 speculation": ("dsv4", eagle(), "algorithm", "remove"),
     "prefill role": ("glm5", ["--disaggregation-mode", "prefill"], "hisparse", "on decode"),
 }

@@ -128,6 +128,10 @@ def test_a_server_flag_before_the_dashes_is_explained():
     assert "RECIPE -- --port" in run("glm-5.1-mi300x", "--port", 1).output
 
 
+def test_an_empty_model_path_is_refused():
+    assert "--model-path is empty" in run("glm-5.1-mi300x", "--dry-run", "--model-path", "").stderr
+
+
 def test_a_role_beats_the_model_and_the_user_beats_both(tmp_path):
     (tmp_path / "base.yaml").write_text("roles: {decode: {env: {A: role, B: role}}, prefill: }")
     (tmp_path / "model.yaml").write_text(

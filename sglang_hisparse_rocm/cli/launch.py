@@ -49,6 +49,8 @@ def command(
         return
     if name is None or name.startswith("-"):
         raise click.UsageError("Name a recipe: `hisparse-rocm launch --list` shows them.")
+    if model_path is not None and not model_path.strip():  # as from a shell variable that is unset
+        raise click.UsageError("--model-path is empty. Give a path, or leave the option out.")
     recipe = load_recipe(name)
     model = [] if model_path is None else ["--model-path", model_path]
     server = build_command(recipe, role, [*model, *more_flags], os.environ)

@@ -45,7 +45,7 @@ def _hugepages(memory: NodeMemory, env: Mapping[str, str]) -> Finding:
     if wanted not in ("", "2MB", "1GB"):
         detail, fix = f"SGLang ignores SGLANG_HUGEPAGE_SIZE={wanted}", "set it to 2MB or 1GB"
     elif wanted and env.get("HSA_USERPTR_FOR_PAGED_MEM") == "0":
-        detail = "HSA_USERPTR_FOR_PAGED_MEM=0 makes SGLang ignore SGLANG_HUGEPAGE_SIZE"
+        detail = "HSA_USERPTR_FOR_PAGED_MEM=0 makes SGLang 0.5.23 and later ignore hugepages"
         fix = "unset HSA_USERPTR_FOR_PAGED_MEM"
     elif wanted and not memory.hugepages_free:
         detail, fix = f"{detail}, but SGLANG_HUGEPAGE_SIZE asks for them", _RESERVE_HUGEPAGES

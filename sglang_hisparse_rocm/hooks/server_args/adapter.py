@@ -68,6 +68,7 @@ def read_launch(server_args: Any, resolved: bool = True) -> Launch:
         radix_cache=not args.disable_radix_cache
         and (resolved or args.disaggregation_mode != "decode"),
         mixed_chunk=args.enable_mixed_chunk,
+        streaming_sessions=args.enable_streaming_session,
         dcp_size=getattr(args, "dcp_size", 1),
         role=args.disaggregation_mode,
         transfer_backend=args.disaggregation_transfer_backend,
