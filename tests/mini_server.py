@@ -48,7 +48,6 @@ class MiniServer(Lifecycle, scheduler.Scheduler):
         self.server_args = self.resources.enter_context(settings)
         self.device, self.page_size = rig.device.type, rig.shape.page_tokens
         self.req_to_token_pool, self.token_to_kv_pool_allocator = rig.request_pool, rig.allocator
-        self.enable_hisparse, self.hisparse_coordinator = True, rig.coordinator
         self.is_hybrid_swa = rig.shape.kind == "v4"
         self.start(
             CacheInitParams(
@@ -59,6 +58,7 @@ class MiniServer(Lifecycle, scheduler.Scheduler):
                 sliding_window_size=WINDOW if self.is_hybrid_swa else None,
             )
         )
+        self.enable_hisparse, self.hisparse_coordinator = True, rig.coordinator
 
         self.spec_algorithm = SpeculativeAlgorithm.NONE
         self.model_config = SimpleNamespace(
@@ -178,7 +178,7 @@ class MiniServer(Lifecycle, scheduler.Scheduler):
     def _elastic_scale_down_in_transition(self):
         return False
 
-    def _should_defer_prefill(self, running_batch):
+    def _should_defer_prefill(self, *running_batch):
         return False
 
     def _arm_prefill_decode_interval(self, batch):

@@ -72,7 +72,7 @@ def test_a_request_that_ends_at_the_buffer_size_leaks_nothing(both):
         req = rig.admit(62)
         decode_and_check(rig, [req], steps=2)
         rig.release(req)
-    assert stock.leaked() == (0, 1, 0)
+    assert stock.leaked() == (0, sglang_has("speculation"), 0)  # the leak came with it
     assert ours.leaked() == (0, 0, 0)
 
 
