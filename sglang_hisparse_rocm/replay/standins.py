@@ -170,7 +170,7 @@ def _copy_rows(
 
     def pool(address: int, rows: torch.Tensor) -> tuple[Any, Any]:
         size = layout.pool_bytes(int(rows.max()) + 1)
-        memory = np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
+        memory = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
         if layout.packed:
             return memory, layout.byte_offsets(rows.numpy())
         return memory.reshape(-1, layout.row_bytes), rows.numpy()
