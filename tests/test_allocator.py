@@ -240,3 +240,23 @@ def test_the_host_pool_must_be_where_stocks_copies_look_for_it(new_rig, pinning)
         with pytest.raises(HiSparseError, match="at another address"):
             new_rig()
     assert pinning.pinned == pinning.unpinned
+
+
+@every_kind
+def test_an_aborted_transfers_late_write_misses_the_next_request(new_rig, kind):
+    from sglang_hisparse_rocm.hooks.release import row_of
+    from sglang_hisparse_rocm.replay.contents import Contents
+
+    rig = new_rig(layers=1, **kind)
+    aborted, following = rig.new_request(512), rig.new_request(512)
+    entries = torch.arange(512 // rig.shape.compress_ratio)
+    rig.receive(aborted)
+    in_flight = rig.coordinator.req_to_host_pool[row_of(aborted), : len(entries)].cpu().clone()
+    rig.release(aborted)
+    rig.receive(following)
+
+    host = Contents(rig.shape.layout, "cpu")
+    late = host.expected(int(aborted.rid), 0, entries)
+    host.write(rig.coordinator.mem_pool_host.kv_buffer[0], in_flight, late)
+    rig.coordinator.admit_request_direct(following)
+    assert rig.decode([following]) and rig.check() == 0

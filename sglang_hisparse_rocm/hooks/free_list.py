@@ -14,37 +14,47 @@ FREE, HELD, MAPPED = 0, 1, 2
 
 
 class FreeList:
+    """First in, first out. A prefill server may still be writing the pages of a transfer that was
+    aborted, so freed pages are the last to be used again."""
+
     def __init__(self, name: str, pages: range, page_size: int) -> None:
         self.name, self.page_size, self._all = name, page_size, pages
         self.clear()
 
     def clear(self) -> None:
-        self._stack = np.arange(self._all.stop - 1, self._all.start - 1, -1, dtype=np.int64)
-        self.count = len(self._stack)
+        self._ring = np.arange(self._all.start, self._all.stop, dtype=np.int64)
+        self._head, self.count = 0, len(self._ring)
         self.state = np.full(self._all.stop, FREE, np.uint8)
 
     def available_size(self) -> int:
         return self.count * self.page_size
 
     def free_pages(self) -> Indices:
-        return self._stack[: self.count].copy()
+        return np.roll(self._ring, -self._head)[: self.count]
 
     def take(self, count: int, state: int = HELD) -> Indices:
         if count > self.count:
             raise RuntimeError(
                 f"HiSparse's {self.name} pool has {self.count} free pages, not {count}."
             )
-        self.count -= count
-        pages = self._stack[self.count : self.count + count][::-1].copy()
+        pages = self._ring[self._span(self._head, count)].copy()
+        self._head, self.count = (self._head + count) % max(len(self._ring), 1), self.count - count
         self.state[pages] = state
         return pages
 
     def give_back(self, pages: Indices) -> None:
-        """Free distinct pages. They are handed out next, in the same order."""
+        """Free distinct pages."""
         refuse_double_free(self.name, pages[self.state[pages] == FREE])
         self.state[pages] = FREE
-        self._stack[self.count : self.count + len(pages)] = pages[::-1]
+        self._ring[self._span(self._head + self.count, len(pages))] = pages
         self.count += len(pages)
+
+    def _span(self, start: int, count: int) -> slice | Indices:
+        size = max(len(self._ring), 1)
+        start %= size
+        if start + count <= size:
+            return slice(start, start + count)
+        return np.arange(start, start + count) % size
 
     def alloc(self, need_size: int) -> torch.Tensor | None:
         """The slots of enough whole pages, on the CPU."""
