@@ -4,10 +4,10 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 RELEASES := 0.5.13.post1 0.5.15.post1 0.5.18 0.5.19 0.5.23 1.0.1
-# The tests of what differs between releases. Kernels and commands are the same on all.
+# The tests of what differs between releases.
 RELEASE_TESTS := tests/releases $(patsubst %,tests/test_%.py,plugin overload allocator lifecycle \
 	decode_step stock_faults swap_in_hook telemetry request_rows logprobs fused_topk host_pool \
-	launch_checks)
+	launch_checks plan recipes doctor)
 
 # Without cached bytecode, every process that imports SGLang takes twice as long.
 unexport PYTHONDONTWRITEBYTECODE

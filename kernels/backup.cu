@@ -32,14 +32,7 @@ HS_KERNEL(kThreads) backup_kernel(const BackupParams p) {
   const int64_t from = p.buffer_slots[row][position < p.newest_column ? position : p.newest_column];
   const int64_t to = p.host_slots[row][position];
   const Layer layer = p.layers[group_index().y];
-
-  const auto* source = reinterpret_cast<const Bytes16*>(layer.device + Rows::body(from));
-  auto* destination = reinterpret_cast<Bytes16*>(layer.host + Rows::body(to));
-  for (int i = thread_index(); i < Rows::kPieces; i += kThreads) destination[i] = source[i];
-  if (Rows::kHasTail && thread_index() == 0) {
-    *reinterpret_cast<uint64_t*>(layer.host + Rows::tail(to)) =
-        *reinterpret_cast<const uint64_t*>(layer.device + Rows::tail(from));
-  }
+  copy_row(layer.device, from, layer.host, to, kThreads);
 }
 
 static int launch_backup(const BackupParams& p, void* stream) {

@@ -38,4 +38,16 @@ using Rows = PackedRows;
 using Rows = LinearRows<HS_ROW_BYTES>;
 #endif
 
+// For a whole workgroup of `threads`.
+HS_DEVICE void copy_row(const char* source, int64_t from, char* destination, int64_t to,
+                        int threads) {
+  const auto* pieces = reinterpret_cast<const Bytes16*>(source + Rows::body(from));
+  auto* copies = reinterpret_cast<Bytes16*>(destination + Rows::body(to));
+  for (int i = thread_index(); i < Rows::kPieces; i += threads) copies[i] = pieces[i];
+  if (Rows::kHasTail && thread_index() == 0) {
+    *reinterpret_cast<uint64_t*>(destination + Rows::tail(to)) =
+        *reinterpret_cast<const uint64_t*>(source + Rows::tail(from));
+  }
+}
+
 }  // namespace hisparse

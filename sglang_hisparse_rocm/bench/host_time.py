@@ -12,10 +12,12 @@ import torch
 from sglang.srt.managers import hisparse_coordinator
 
 from sglang_hisparse_rocm.bench.timing import Spread
-from sglang_hisparse_rocm.hooks import swap_in
+from sglang_hisparse_rocm.hooks import release, swap_in
 from sglang_hisparse_rocm.replay.rig import Rig
 
-_KINDS: tuple[dict[str, Any], ...] = ({"page_size": 64}, {"page_size": 1}, {"kind": "v4"})
+_KINDS: list[dict[str, Any]] = [{"page_size": 64}, {"page_size": 1}, {"kind": "v4"}]
+if not release.HAS_ROCM_HISPARSE:  # stock has no page size 1 to compare with
+    _KINDS.remove({"page_size": 1})
 # The host's work does not depend on the buffer's size, and a small one is quick to set up.
 _BUFFER = 64
 _WARM_UP_STEPS = 8
