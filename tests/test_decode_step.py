@@ -88,6 +88,7 @@ def watched(new_rig, device, cleanup):
     coordinator, host_pool = rig.coordinator, rig.coordinator.mem_pool_host
     coordinator.decode_backup_stream, coordinator.write_staging_stream = log.backup, log.staging
     coordinator._backup_done_event = log.backup_done
+    coordinator._scheduled, coordinator._forwarded = log.scheduled, log.forwarded
     coordinator.set_decode_producer_stream(log.forward)
     log.free_host.side_effect = host_pool.free
     coordinator._step.back_up, host_pool.free = log.copy, log.free_host
@@ -106,10 +107,11 @@ def test_a_backup_runs_between_the_two_forwards(watched):
     batch = [rig.admit(100)]
     rig.decode(batch)
     assert calls_during(log, lambda: rig.decode(batch)) == [
-        *["backup.wait_stream"] * 2,
+        *["scheduled.record", "scheduled.wait", "forwarded.record", "forwarded.wait"],
         *["copy", "backup_done.record", "backup_done.wait"],
     ]
-    assert log.backup.wait_stream.mock_calls == [mock.call(log.schedule), mock.call(log.forward)]
+    for event, stream in ((log.scheduled, log.schedule), (log.forwarded, log.forward)):
+        assert event.mock_calls == [mock.call.record(stream), mock.call.wait(log.backup)]
     assert log.copy.call_args.args[0] is log.backup
     log.backup_done.record.assert_called_once_with(log.backup)
 

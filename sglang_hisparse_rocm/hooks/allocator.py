@@ -161,14 +161,14 @@ class V4Allocator(PageMapping, release.StockV4Allocator):
         """In one launch. Stock takes four, and loses full pages when the window pool is short."""
         lengths = seq_lens_cpu.numpy()
         (opening,) = (lengths % self.page_size == 1).nonzero()
-        picks = np.full(len(lengths), decode.NO_PAGE, np.int32)
+        picks = decode.no_pages(len(lengths))
         if count := len(opening):
-            if count * self.page_size > self.logical_attn_allocator.available_size():
-                return None
-            picks[opening] = np.arange(count)
             for pool in self._paged_pools:
                 if count > pool.free_pages.numel():
                     pool.merge_and_sort_free()
+                    if count > pool.free_pages.numel():
+                        return None
+            picks[opening] = np.arange(count)
         slots = self._next_slots(last_loc, [pool.free_pages for pool in self._paged_pools], picks)
         for pool in self._paged_pools if count else ():
             pool.free_pages = pool.free_pages[count:]

@@ -14,7 +14,7 @@ from sglang_hisparse_rocm.hooks.decode_step import DecodeStep
 from sglang_hisparse_rocm.hooks.free_list import HELD, slots_of
 from sglang_hisparse_rocm.hooks.ledger import Ledger
 from sglang_hisparse_rocm.hooks.patch import Patch
-from sglang_hisparse_rocm.ops.decode import PerRequest
+from sglang_hisparse_rocm.ops.decode import PerRequest, current_stream
 from sglang_hisparse_rocm.ops.upload import Indices, upload
 
 
@@ -38,7 +38,9 @@ class Coordinator(release.StockCoordinator):
         self.ledger = self._allocator.ledger = Ledger(self, self.spec_swap.scratch_capacity)
         self._refuse_unusable_sizes()
         release.refuse_unreachable(self.mem_pool_host, self.lru_slots.device)
-        self._step = DecodeStep(self, self.ledger)
+        self._step, self._torch_device = DecodeStep(self, self.ledger), self.lru_slots.device
+        # Kept, because `wait_stream` would create and destroy an event in every step.
+        self._scheduled, self._forwarded = (stock.device_module.Event() for _ in range(2))
         self.swap_in_counters = swap_in.prepare(self)
 
     def admit_request_into_staging(self, req: Any) -> None:
@@ -64,13 +66,13 @@ class Coordinator(release.StockCoordinator):
                 # Swap-in trades these slots with the buffer's, so note the pages now.
                 pages = self._device_pages.take(self.ledger.scratch_size // self.page_size)
                 self.ledger.scratch[row] = pages
-                slots = upload(slots_of(pages, self.page_size), self.lru_slots.device)
+                slots = upload(slots_of(pages, self.page_size), self._torch_device)
                 speculative.set_scratch(self.spec_swap, row, slots)
 
     def alloc_device_buffer(self, req: Any) -> None:
         row, length = release.row_of(req), release.length_of(req)
         self.allocate_spec_scratch([row])
-        slots = upload(self._claim_buffer(row, length), self.lru_slots.device)
+        slots = upload(self._claim_buffer(row, length), self._torch_device)
         self.req_to_device_buffer[row, : len(slots)] = slots
         self.req_device_buffer_token_locs[:, row, : len(slots)] = slots
         self.req_device_buffer_tokens[:, row, : self.device_buffer_size] = (
@@ -90,13 +92,16 @@ class Coordinator(release.StockCoordinator):
     ) -> None:
         self._allocator.drop_temporary_slots(out_cache_loc)
         rows, lengths = req_pool_indices_cpu.numpy(), seq_lens_cpu.numpy()
-        if self.compress_ratio == 1 or np.count_nonzero(lengths % self.compress_ratio == 0):
+        on_gpu = self._torch_device.type == "cuda"
+        stream = (
+            current_stream(self._torch_device) if on_gpu else stock.device_module.current_stream()
+        )
+        if self.compress_ratio == 1 or np.count_nonzero(lengths % self.compress_ratio) < len(rows):
             new_pages = self._step.grow(rows, lengths)
-            stream = stock.device_module.current_stream()
             self._step.bind(stream, req_pool_indices, seq_lens, out_cache_loc, new_pages)
         self.ledger.lengths[rows] = lengths
         if len(unsaved := self._step.unsaved_entries(rows, lengths)):
-            self._start_backup(unsaved)
+            self._start_backup(unsaved, stream)
 
     def release_request(self, req: Any) -> None:
         row, ledger = release.row_of(req), self.ledger
@@ -147,12 +152,14 @@ class Coordinator(release.StockCoordinator):
             slots[hot:] = np.roll(slots[hot:], -newest_offset)
         return slots
 
-    def _start_backup(self, entries: PerRequest) -> None:
+    def _start_backup(self, entries: PerRequest, schedule_stream: Any) -> None:
         """Copy after the forward that wrote the rows. The next forward waits for the copy."""
         stream = self.decode_backup_stream
-        stream.wait_stream(stock.device_module.current_stream())
+        self._scheduled.record(schedule_stream)
+        self._scheduled.wait(stream)
         if self.decode_producer_stream is not None:
-            stream.wait_stream(self.decode_producer_stream)
+            self._forwarded.record(self.decode_producer_stream)
+            self._forwarded.wait(stream)
         self._step.back_up(stream, entries)
         self._backup_done_event.record(stream)
         self._has_pending_backup = True

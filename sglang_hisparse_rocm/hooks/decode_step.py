@@ -39,16 +39,16 @@ class DecodeStep:
         entries = lengths // ledger.compress_ratio
         host_lack = entries - ledger.host_sizes[rows]
         buffer_lack = np.minimum(entries, ledger.whole_buffer) - ledger.buffer_sizes[rows]
-        if np.count_nonzero(np.maximum(host_lack, buffer_lack) > 1):
-            raise RuntimeError("A request is decoding that HiSparse's coordinator never admitted.")
         (for_host,), (for_buffer,) = (host_lack > 0).nonzero(), (buffer_lack > 0).nonzero()
+        if max(host_lack[for_host].tolist() + buffer_lack[for_buffer].tolist(), default=0) > 1:
+            raise RuntimeError("A request is decoding that HiSparse's coordinator never admitted.")
         host, device = ledger.host_pages, self._device_pages
         if len(for_host) > host.count or len(for_buffer) > device.count:
             raise RuntimeError(
                 f"This decode step needs {len(for_buffer)} device and {len(for_host)} host pages, "
                 f"but {device.count} and {host.count} are free. Ask check_decode_capacity first."
             )
-        new_pages = np.full((len(rows), 2), decode.NO_PAGE, np.int32)
+        new_pages = decode.no_pages(len(rows), 2)
         if len(for_host):
             new_pages[for_host, 0] = host.take(len(for_host))
             ledger.host_sizes[rows[for_host]] += ledger.page_size
@@ -66,7 +66,7 @@ class DecodeStep:
         rows = rows[unsaved]
         entries = np.empty((len(rows), 2), np.int32)
         if len(rows):
-            entries[:, 0], entries[:, 1] = rows, (lengths[unsaved] - 1 - ratio) // ratio
+            entries[:, 0], entries[:, 1] = rows, (lengths[unsaved] - (1 + ratio)) // ratio
         return entries
 
 

@@ -53,7 +53,7 @@ class PagePool(BaseAllocator):
         (opening,) = ((lengths - 1) % self.page_size == 0).nonzero()
         if len(opening) > self.pages.count:
             return None
-        new_pages = np.full(len(lengths), decode.NO_PAGE, np.int32)
+        new_pages = decode.no_pages(len(lengths))
         if len(opening):
             new_pages[opening] = self.pages.take(len(opening))
         return self._next_slots(last_loc, new_pages)

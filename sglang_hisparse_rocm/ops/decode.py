@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -17,6 +18,22 @@ from sglang_hisparse_rocm.ops.rows import RowLayout
 NO_PAGE = -1
 PerRequest = npt.NDArray[np.int32]
 _REQUESTS_PER_LAUNCH = 256
+
+
+def current_stream(device: torch.device) -> Any:
+    """As torch's, which builds a new object each time and takes as long as a launch."""
+    return _stream_with(device, torch._C._cuda_getCurrentRawStream(device.index))
+
+
+@functools.cache
+def _stream_with(device: torch.device, handle: int) -> Any:
+    return torch.cuda.current_stream(device)
+
+
+def no_pages(*shape: int) -> PerRequest:
+    pages = np.empty(shape, np.int32)  # np.full takes three times as long
+    pages.fill(NO_PAGE)
+    return pages
 
 
 class Tables(NamedTuple):
@@ -60,7 +77,7 @@ class NextSlots(_Kernel):
         """The slot after each request's last, or the first of its new page if it has one."""
         slots = torch.empty(len(pages), dtype=torch.int64, device=last_slots.device)
         fields = slots.data_ptr(), *jit.indices_fields(last_slots), self._page_size
-        self._launch(torch.cuda.current_stream() if self._on_gpu else None, fields, pages)
+        self._launch(current_stream(slots.device) if self._on_gpu else None, fields, pages)
         return slots
 
 
@@ -83,7 +100,7 @@ class NextWindowedSlots(_Kernel):
             *jit.indices_fields(free_lists[-1]),
             *self._fields,
         )
-        self._launch(torch.cuda.current_stream() if self._on_gpu else None, fields, picks)
+        self._launch(current_stream(slots.device) if self._on_gpu else None, fields, picks)
         return slots
 
 
