@@ -1,19 +1,15 @@
 // Copies the entry that each request's last forward wrote from its buffer to host memory.
 #include "entry.h"
+#include "per_request.h"
 #include "rows.h"
 
 namespace hisparse {
 
-constexpr int kRequestsPerLaunch = 256;  // kernel arguments may take 4 KiB
 constexpr int kThreads = 64;
 
 struct Layer {
   const char* device;
   char* host;  // as the device addresses it
-};
-
-struct Entry {
-  int32_t row, position;
 };
 
 struct BackupParams {

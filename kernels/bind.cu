@@ -3,10 +3,10 @@
 // The host chooses the pages and passes them among the kernel's arguments, so a step needs no copy
 // to the device and no buffer that must outlive the launch.
 #include "entry.h"
+#include "per_request.h"
 
 namespace hisparse {
 
-constexpr int kRequestsPerLaunch = 256;  // kernel arguments may take 4 KiB
 constexpr int kThreads = 64;
 
 struct NextSlotsParams {
@@ -45,10 +45,6 @@ HS_KERNEL(kRequestsPerLaunch) next_windowed_slots_kernel(const NextWindowedSlots
         pick < 0 ? p.window_slots[last] + 1 : p.free_window_pages[pick] * p.page_size;
   }
 }
-
-struct NewPages {
-  int32_t host, buffer;  // negative unless the new entry is the first of such a page
-};
 
 struct BindParams {
   Table<int64_t> host_slots, buffer_slots;  // by request row

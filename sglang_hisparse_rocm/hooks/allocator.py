@@ -13,7 +13,7 @@ from sglang_hisparse_rocm.hooks.free_list import MAPPED, pages_of, refuse_double
 from sglang_hisparse_rocm.hooks.gates import Gates
 from sglang_hisparse_rocm.hooks.page_pool import PagePool, new_tokens
 from sglang_hisparse_rocm.hooks.patch import Patch
-from sglang_hisparse_rocm.ops import decode
+from sglang_hisparse_rocm.ops import bookkeeping, decode
 from sglang_hisparse_rocm.ops.upload import Indices, upload, upload_together
 
 
@@ -159,18 +159,15 @@ class V4Allocator(PageMapping, release.StockV4Allocator):
         self, seq_lens: torch.Tensor, seq_lens_cpu: torch.Tensor, last_loc: torch.Tensor
     ) -> torch.Tensor | None:
         """In one launch. Stock takes four, and loses full pages when the window pool is short."""
-        lengths = seq_lens_cpu.numpy()
-        (opening,) = (lengths % self.page_size == 1).nonzero()
-        picks = decode.no_pages(len(lengths))
-        if count := len(opening):
-            for pool in self._paged_pools:
+        picks, count = bookkeeping.pick_openers(seq_lens_cpu, self.page_size)
+        pools_to_take_from = self._paged_pools if count else ()
+        for pool in pools_to_take_from:
+            if count > pool.free_pages.numel():
+                pool.merge_and_sort_free()
                 if count > pool.free_pages.numel():
-                    pool.merge_and_sort_free()
-                    if count > pool.free_pages.numel():
-                        return None
-            picks[opening] = np.arange(count)
+                    return None
         slots = self._next_slots(last_loc, [pool.free_pages for pool in self._paged_pools], picks)
-        for pool in self._paged_pools if count else ():
+        for pool in pools_to_take_from:
             pool.free_pages = pool.free_pages[count:]
         return slots
 

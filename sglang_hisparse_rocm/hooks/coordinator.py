@@ -14,7 +14,8 @@ from sglang_hisparse_rocm.hooks.decode_step import DecodeStep
 from sglang_hisparse_rocm.hooks.free_list import HELD, slots_of
 from sglang_hisparse_rocm.hooks.ledger import Ledger
 from sglang_hisparse_rocm.hooks.patch import Patch
-from sglang_hisparse_rocm.ops.decode import PerRequest, current_stream
+from sglang_hisparse_rocm.ops.bookkeeping import PerRequest
+from sglang_hisparse_rocm.ops.decode import current_stream
 from sglang_hisparse_rocm.ops.upload import Indices, upload
 
 
@@ -39,6 +40,7 @@ class Coordinator(release.StockCoordinator):
         self._refuse_unusable_sizes()
         release.refuse_unreachable(self.mem_pool_host, self.lru_slots.device)
         self._step, self._torch_device = DecodeStep(self, self.ledger), self.lru_slots.device
+        self._on_gpu = self._torch_device.type == "cuda"
         # Kept, because `wait_stream` would create and destroy an event in every step.
         self._scheduled, self._forwarded = (stock.device_module.Event() for _ in range(2))
         self.swap_in_counters = swap_in.prepare(self)
@@ -91,16 +93,11 @@ class Coordinator(release.StockCoordinator):
         req_pool_indices_cpu: torch.Tensor,
     ) -> None:
         self._allocator.drop_temporary_slots(out_cache_loc)
-        rows, lengths = req_pool_indices_cpu.numpy(), seq_lens_cpu.numpy()
-        on_gpu = self._torch_device.type == "cuda"
-        stream = (
-            current_stream(self._torch_device) if on_gpu else stock.device_module.current_stream()
-        )
-        if self.compress_ratio == 1 or np.count_nonzero(lengths % self.compress_ratio) < len(rows):
-            new_pages = self._step.grow(rows, lengths)
+        new_pages, unsaved = self._step.advance(req_pool_indices_cpu, seq_lens_cpu)
+        stream = self._schedule_stream()
+        if new_pages:
             self._step.bind(stream, req_pool_indices, seq_lens, out_cache_loc, new_pages)
-        self.ledger.lengths[rows] = lengths
-        if len(unsaved := self._step.unsaved_entries(rows, lengths)):
+        if unsaved:
             self._start_backup(unsaved, stream)
 
     def release_request(self, req: Any) -> None:
@@ -124,6 +121,11 @@ class Coordinator(release.StockCoordinator):
             self.lru_slots[:, row] = self._lru_init
         ledger.forget(row)
         self._skip_first_backup[row] = req.hisparse_staging = False
+
+    def _schedule_stream(self) -> Any:
+        if self._on_gpu:
+            return current_stream(self._torch_device)
+        return stock.device_module.current_stream()
 
     def _page_starts(self, row: int, length: int) -> torch.Tensor:
         return self.req_to_token_pool.req_to_token[row, : length : self._allocator.page_size]

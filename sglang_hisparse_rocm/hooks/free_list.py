@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from sglang_hisparse_rocm.ops.bookkeeping import PageRing
 from sglang_hisparse_rocm.ops.upload import Indices
 
 # A page's state. A MAPPED device page goes back with the logical page that points to it.
 FREE, HELD, MAPPED = 0, 1, 2
 
 
-class FreeList:
+class FreeList(PageRing):
     """First in, first out. A prefill server may still be writing the pages of a transfer that was
     aborted, so freed pages are the last to be used again."""
 
@@ -22,9 +23,8 @@ class FreeList:
         self.clear()
 
     def clear(self) -> None:
-        self._ring = np.arange(self._all.start, self._all.stop, dtype=np.int64)
-        self._head, self.count = 0, len(self._ring)
-        self.state = np.full(self._all.stop, FREE, np.uint8)
+        pages = np.arange(self._all.start, self._all.stop, dtype=np.int64)
+        self._start_over(pages, np.full(self._all.stop, FREE, np.uint8))
 
     def available_size(self) -> int:
         return self.count * self.page_size

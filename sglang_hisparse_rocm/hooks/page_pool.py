@@ -10,7 +10,7 @@ import torch
 
 from sglang_hisparse_rocm.hooks.free_list import FreeList
 from sglang_hisparse_rocm.hooks.release import BaseAllocator
-from sglang_hisparse_rocm.ops import decode
+from sglang_hisparse_rocm.ops import bookkeeping, decode
 from sglang_hisparse_rocm.ops.upload import Indices, upload, upload_together
 
 
@@ -49,13 +49,11 @@ class PagePool(BaseAllocator):
     def alloc_decode(
         self, seq_lens: torch.Tensor, seq_lens_cpu: torch.Tensor, last_loc: torch.Tensor
     ) -> torch.Tensor | None:
-        lengths = seq_lens_cpu.numpy()
-        (opening,) = ((lengths - 1) % self.page_size == 0).nonzero()
-        if len(opening) > self.pages.count:
+        new_pages, count = bookkeeping.pick_openers(seq_lens_cpu, self.page_size)
+        if count > self.pages.count:
             return None
-        new_pages = decode.no_pages(len(lengths))
-        if len(opening):
-            new_pages[opening] = self.pages.take(len(opening))
+        if count:
+            bookkeeping.take_picked(self.pages, new_pages)
         return self._next_slots(last_loc, new_pages)
 
     def alloc_extend(

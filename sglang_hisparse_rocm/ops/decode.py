@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-import numpy.typing as npt
 import torch
 
 from sglang_hisparse_rocm.ops import host_memory, jit
+from sglang_hisparse_rocm.ops.bookkeeping import PerRequest
 from sglang_hisparse_rocm.ops.rows import RowLayout
 
-NO_PAGE = -1
-PerRequest = npt.NDArray[np.int32]
 _REQUESTS_PER_LAUNCH = 256
 
 
@@ -28,12 +24,6 @@ def current_stream(device: torch.device) -> Any:
 @functools.cache
 def _stream_with(device: torch.device, handle: int) -> Any:
     return torch.cuda.current_stream(device)
-
-
-def no_pages(*shape: int) -> PerRequest:
-    pages = np.empty(shape, np.int32)  # np.full takes three times as long
-    pages.fill(NO_PAGE)
-    return pages
 
 
 class Tables(NamedTuple):
@@ -52,17 +42,20 @@ class Tables(NamedTuple):
 class _Kernel:
     """Launches on a given stream of the current device. It is on the path of every step."""
 
+    _INTS_PER_REQUEST = 1
+
     def __init__(self, library: jit.Library, entry: str, device: torch.device) -> None:
         self._library, self._entry, self._on_gpu = library, entry, device.type != "cpu"
-        self._function = library.symbols[entry]
-        self._function.argtypes = ctypes.c_char_p, ctypes.c_int64, ctypes.c_void_p
+        self._function = library.entry(entry)
 
     def _launch(self, stream: Any, fields: Sequence[int], per_request: PerRequest) -> None:
         handle = stream.cuda_stream if self._on_gpu else None
-        for first in range(0, len(per_request), _REQUESTS_PER_LAUNCH):
-            part = per_request[first : first + _REQUESTS_PER_LAUNCH]
-            array = part.tobytes().ljust(part.nbytes // len(part) * _REQUESTS_PER_LAUNCH, b"\0")
-            params = struct.pack(f"{len(fields) + 2}q", *fields, first, len(part)) + array
+        width, data = 4 * self._INTS_PER_REQUEST, per_request.tobytes()
+        batch = len(data) // width
+        layout = f"{len(fields) + 2}q{width * _REQUESTS_PER_LAUNCH}s"  # cuts, or pads with zeros
+        for first in range(0, batch, _REQUESTS_PER_LAUNCH):
+            count = min(batch - first, _REQUESTS_PER_LAUNCH)
+            params = struct.pack(layout, *fields, first, count, data[first * width :])
             if status := self._function(params, len(params), handle):
                 cause = self._library.explain(status)
                 raise RuntimeError(f"The HiSparse kernel {self._entry} failed: {cause}")
@@ -105,6 +98,8 @@ class NextWindowedSlots(_Kernel):
 
 
 class Bind(_Kernel):
+    _INTS_PER_REQUEST = 2
+
     def __init__(
         self, tables: Tables, mapping: torch.Tensor, page_size: int, compress_ratio: int
     ) -> None:
@@ -130,7 +125,7 @@ class Bind(_Kernel):
         logical_slots: torch.Tensor,
         new_pages: PerRequest,
     ) -> None:
-        """Append `new_pages[request] = (host, buffer)`, and map each new entry to its buffer."""
+        """Append each request's new (host, buffer) pages, and map each new entry to its slot."""
         fields = (
             *self._fields,
             *jit.indices_fields(rows),
@@ -141,6 +136,8 @@ class Bind(_Kernel):
 
 
 class BackUp(_Kernel):
+    _INTS_PER_REQUEST = 2
+
     def __init__(
         self, tables: Tables, layers: Sequence[tuple[torch.Tensor, torch.Tensor]], layout: RowLayout
     ) -> None:
@@ -156,5 +153,5 @@ class BackUp(_Kernel):
         self._fields = *tables.slot_fields(), addresses.data_ptr(), len(pairs), tables.newest_column
 
     def __call__(self, stream: Any, entries: PerRequest) -> None:
-        """Copy `entries[i] = (row, position)` of every layer to the host."""
+        """Copy each (row, position) of every layer to the host."""
         self._launch(stream, self._fields, entries)

@@ -9,7 +9,7 @@ import hashlib
 import os
 import shutil
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -18,6 +18,8 @@ import torch
 from sglang_hisparse_rocm.errors import HiSparseError
 from sglang_hisparse_rocm.ops.toolchain import find_compiler
 from sglang_hisparse_rocm.resources import data_dir
+
+_INDEX_BYTES = {torch.int32: 4, torch.int64: 8}
 
 
 @dataclass(frozen=True)
@@ -53,15 +55,22 @@ class Library:
         self.symbols = ctypes.PyDLL(path)  # keeps the GIL: CPU waves are not re-entrant
         self.symbols.status_text.restype = ctypes.c_char_p
 
+    def entry(self, name: str) -> Callable[[bytes, int, int | None], int]:
+        """An `HS_ENTRY`, which takes its params struct, the struct's size and a stream."""
+        function = getattr(self.symbols, name)  # ctypes keeps it for the next call
+        if function.argtypes is None:
+            function.argtypes = ctypes.c_char_p, ctypes.c_int64, ctypes.c_void_p
+        return function
+
     def launch(self, entry: str, device: torch.device, *fields: int) -> None:
         """Enqueue `entry` on the current stream. `fields` fill its params struct, in order."""
         params = struct.pack(f"{len(fields)}q", *fields)
-        call = functools.partial(getattr(self.symbols, entry), params, ctypes.c_int64(len(params)))
+        call = functools.partial(self.entry(entry), params, len(params))
         if device.type == "cpu":
             status = call(None)
         else:
             with torch.cuda.device(device):
-                status = call(ctypes.c_void_p(torch.cuda.current_stream().cuda_stream))
+                status = call(torch.cuda.current_stream().cuda_stream)
         if status:
             raise RuntimeError(f"The HiSparse kernel {entry} failed: {self.explain(status)}")
 
@@ -71,10 +80,10 @@ class Library:
 
 def indices_fields(vector: torch.Tensor) -> tuple[int, int, int]:
     """An int32 or int64 vector, as the kernels' `Indices`."""
-    if vector.dtype not in (torch.int32, torch.int64) or vector.ndim != 1:
+    width, strides = _INDEX_BYTES.get(vector.dtype), vector.stride()
+    if width is None or len(strides) != 1:
         raise TypeError(f"Expected an int32 or int64 vector, got {_describe(vector)}")
-    width = vector.element_size()
-    return vector.data_ptr(), vector.stride(0) * width, width == 8
+    return vector.data_ptr(), strides[0] * width, width == 8
 
 
 def table_fields(table: torch.Tensor, dtype: torch.dtype, columns: int = 0) -> tuple[int, int]:

@@ -1,0 +1,142 @@
+// The host's share of a decode step: who takes a page, and which entries need a backup.
+//
+// This is host code on every platform. A step finds the CPU's caches cold, and then a few dozen
+// numpy calls cost far more than these loops.
+#include <algorithm>
+
+#include "entry.h"
+#include "per_request.h"
+
+namespace hisparse {
+
+constexpr uint8_t kHeld = 1;  // a page's state, as in hooks/free_list.py
+
+// A queue of free pages. Python owns it, and gives pages back.
+struct PageRing {
+  const int64_t* pages;
+  uint8_t* states;  // by page
+  int64_t capacity, head, count;
+
+  int32_t take() {
+    const int64_t page = pages[head];
+    head = (head + 1) % capacity;
+    --count;
+    states[page] = kHeld;
+    return page;
+  }
+};
+
+struct PickParams {
+  Indices lengths;  // with the new token
+  int64_t batch, page_size;
+  int32_t* picks;
+};
+
+// Numbers the requests whose new token opens a page, and returns how many there are.
+static int pick(const PickParams& p, void*) {
+  int count = 0;
+  for (int i = 0; i < p.batch; ++i) {
+    p.picks[i] = int(p.lengths[i] - 1) % int(p.page_size) == 0 ? count++ : kNoPage;
+  }
+  return count;
+}
+
+struct TakeParams {
+  PageRing* ring;
+  int32_t* picks;
+  int64_t batch;
+};
+
+// Turns each pick into a page. The caller has seen that there are enough.
+static int take(const TakeParams& p, void*) {
+  for (int i = 0; i < p.batch; ++i) {
+    if (p.picks[i] != kNoPage) p.picks[i] = p.ring->take();
+  }
+  return 0;
+}
+
+// Arrays are by request row. Sizes are in entries, and lengths in tokens.
+struct Books {
+  int64_t *host_sizes, *buffer_sizes, *lengths;
+  bool* is_backed_up;  // whether the entry before the new token came with the prompt
+  int64_t rows;
+  PageRing *host_pages, *device_pages;
+  int64_t page_size, compress_ratio, whole_buffer;
+
+  // In 32 bits, because many CPUs take several times as long to divide in 64.
+  int entries_in(int tokens) const { return tokens / int(compress_ratio); }
+  bool ends_an_entry(int tokens) const { return tokens % int(compress_ratio) == 0; }
+
+  int64_t host_lack(int64_t row, int entries) const { return entries - host_sizes[row]; }
+  int64_t buffer_lack(int64_t row, int entries) const {
+    return std::min<int64_t>(entries, whole_buffer) - buffer_sizes[row];
+  }
+  int32_t grow(int64_t& size, PageRing& ring) const {
+    size += page_size;
+    return ring.take();
+  }
+};
+
+struct Totals {
+  int64_t new_entries, host_pages, device_pages, unsaved_entries;
+};
+
+struct StepParams {
+  Books books;
+  Totals* totals;
+  Indices rows, lengths;  // with the new token
+  int64_t batch;
+  NewPages* new_pages;  // one for each request
+  Entry* unsaved;       // at most one for each request
+};
+
+enum Verdict { kFits, kNeverAdmitted, kNoRoom };
+
+static Verdict count_needs(const StepParams& p) {
+  const Books& books = p.books;
+  Totals& totals = *p.totals = {};
+  for (int i = 0; i < p.batch; ++i) {
+    const int64_t row = p.rows[i], length = p.lengths[i];
+    if (row < 0 || row >= books.rows) return kNeverAdmitted;
+    const int entries = books.entries_in(length), new_entries = books.ends_an_entry(length);
+    const int64_t host_lack = books.host_lack(row, entries);
+    const int64_t buffer_lack = books.buffer_lack(row, entries);
+    if (std::max(host_lack, buffer_lack) > new_entries) return kNeverAdmitted;
+    totals.new_entries += new_entries;
+    totals.host_pages += host_lack > 0;
+    totals.device_pages += buffer_lack > 0;
+  }
+  const bool fits = totals.host_pages <= books.host_pages->count &&
+                    totals.device_pages <= books.device_pages->count;
+  return fits ? kFits : kNoRoom;
+}
+
+// Changes the books only if the whole batch fits.
+static int advance(const StepParams& p, void*) {
+  if (const Verdict verdict = count_needs(p); verdict != kFits) return verdict;
+  const Books& books = p.books;
+  for (int i = 0; i < p.batch; ++i) {
+    const int64_t row = p.rows[i], length = p.lengths[i];
+    const int entries = books.entries_in(length);
+    NewPages& pages = p.new_pages[i] = {kNoPage, kNoPage};
+    if (books.host_lack(row, entries) > 0) {
+      pages.host = books.grow(books.host_sizes[row], *books.host_pages);
+    }
+    if (books.buffer_lack(row, entries) > 0) {
+      pages.buffer = books.grow(books.buffer_sizes[row], *books.device_pages);
+    }
+    const int before = length - 1;  // as the previous forward left the request
+    if (books.ends_an_entry(before) && !books.is_backed_up[row]) {
+      p.unsaved[p.totals->unsaved_entries++] = {int32_t(row), books.entries_in(before) - 1};
+    }
+    books.is_backed_up[row] = false;
+    books.lengths[row] = length;
+  }
+  return kFits;
+}
+
+}  // namespace hisparse
+
+HS_ENTRY(pick_openers, hisparse::PickParams, hisparse::pick)
+HS_ENTRY(take_picked, hisparse::TakeParams, hisparse::take)
+HS_ENTRY(advance_books, hisparse::StepParams, hisparse::advance)
