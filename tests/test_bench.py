@@ -7,12 +7,15 @@ import numpy as np
 import pytest
 import torch
 from click.testing import CliRunner
+from rigs import every_kind
 
 from sglang_hisparse_rocm.bench import cells, miss_rates, report, swap_in, timing, workloads
 from sglang_hisparse_rocm.bench.contenders import Ours
 from sglang_hisparse_rocm.bench.host_arena import host_arena
 from sglang_hisparse_rocm.cli import bench, main
 from sglang_hisparse_rocm.ops.rows import V4_PACKED
+
+pytest_plugins = ["rigs"]
 
 CPU = torch.device("cpu")
 SMALL = {"top_k": 512, "context": 8192}
@@ -111,6 +114,16 @@ def test_results_print_and_plot(without_graphs, monkeypatch, capsys, tmp_path):
 def test_a_bad_plot_is_refused_before_measuring(arguments, advice):
     result = CliRunner().invoke(main, ["bench", *arguments])
     assert result.exit_code == 1 and advice in result.stderr
+
+
+@every_kind
+def test_a_large_batch_of_the_host_time_benchmark_opens_pages_in_most_steps(new_rig, kind):
+    from sglang_hisparse_rocm.bench import host_time
+
+    rig = new_rig(**kind)
+    page = rig.shape.page_tokens
+    phases = {host_time._prompt(rig, index) % page for index in range(256)}
+    assert len(phases) > 0.9 * page
 
 
 def test_host_time_is_measured_for_every_kind_and_batch(device, sglang_loaded):

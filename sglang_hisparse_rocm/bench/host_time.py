@@ -21,6 +21,7 @@ if not release.HAS_ROCM_HISPARSE:  # stock has no page size 1 to compare with
 # The host's work does not depend on the buffer's size, and a small one is quick to set up.
 _BUFFER = 64
 _WARM_UP_STEPS = 8
+_STAGGER = 11  # shares no factor with the range of prompts, or most steps would open no page
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ def _compare(device: str, kind: dict[str, Any], batches: list[int], steps: int) 
 def _prompt(rig: Rig, index: int) -> int:
     """Staggered, so that the requests reach the ends of their pages at different steps."""
     one_buffer = _BUFFER * rig.shape.compress_ratio
-    return 2 * one_buffer - index * 7 % (one_buffer - rig.shape.compress_ratio)
+    return 2 * one_buffer - index * _STAGGER % (one_buffer - rig.shape.compress_ratio)
 
 
 def _time_step(rig: Rig, requests: list[Any]) -> float:
