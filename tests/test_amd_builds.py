@@ -92,3 +92,23 @@ def test_the_ticket_is_ordered_across_dies(built, arch):
     instructions = amd.instructions(built[arch, "swap-in"])
     fences = ("buffer_wbl2 sc1", "global_atomic_add ", "buffer_inv sc1")
     assert [f for line in instructions for f in fences if line.startswith(f)] == list(fences)
+
+
+def test_host_code_builds_where_the_cpp_compiler_is_hipcc(tmp_path):
+    amd.require_compiler()
+    compiler = tmp_path / "c++"  # CI's hipcc compiles, but cannot link
+    compiler.write_text(
+        f'#!/bin/sh\ncase " $* " in *" -c "*) exec "{amd.ROCM}/bin/hipcc" "$@";; esac\n'
+        'exec c++ "$@"\n'
+    )
+    compiler.chmod(0o755)
+    run = run_python(
+        """
+        import torch
+        from sglang_hisparse_rocm.ops.bookkeeping import pick_openers
+
+        print(*pick_openers(torch.tensor([65, 66, 1]), 64)[0])
+        """,
+        env={"CXX": str(compiler), "TVM_FFI_CACHE_DIR": str(tmp_path)},
+    )
+    assert run.stdout.split() == ["0", "-1", "1"], run.stderr

@@ -133,6 +133,14 @@ def test_a_request_outside_the_books_stops_the_whole_step(row, length):
     assert snapshot(books) == before
 
 
+@pytest.mark.parametrize("short", ["host_sizes", "buffer_sizes"])
+def test_a_step_that_ends_no_entry_takes_no_page(short):
+    books = roomy_books([4])._replace(compress_ratio=4)
+    getattr(books, short)[0] = 0
+    with pytest.raises(RuntimeError, match="never admitted"):
+        bookkeeping.Advance(books)(torch.tensor([0]), torch.tensor([5]))
+
+
 @pytest.mark.parametrize(
     "lengths",
     [torch.tensor([5]), torch.tensor([5.0, 5.0]), torch.tensor([5, 5], device="meta")],

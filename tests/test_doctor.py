@@ -94,6 +94,16 @@ def test_the_trial_build_and_a_missing_compiler(tmp_path, monkeypatch):
     assert "Install g++" in compiler.fix
 
 
+def test_the_trial_build_includes_the_host_code(tmp_path, monkeypatch):
+    from sglang_hisparse_rocm.ops import bookkeeping, jit
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(bookkeeping, "build", lambda: jit.load("absent.cpp", jit.Target()))
+    build = probe_here(tmp_path, "kernel build")["kernel build"]
+    assert build.status == "blocker"
+    assert "absent.cpp" in build.detail
+
+
 @pytest.mark.parametrize(
     ("torch_code", "said"),
     [

@@ -60,7 +60,7 @@ def _switch() -> Iterator[Finding]:
 def _kernels() -> Iterator[Finding]:
     import torch
 
-    from sglang_hisparse_rocm.ops import jit, swap_in, toolchain
+    from sglang_hisparse_rocm.ops import bookkeeping, jit, swap_in, toolchain
 
     target = jit.target_of(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
     try:
@@ -71,6 +71,7 @@ def _kernels() -> Iterator[Finding]:
         return
     yield Finding("compiler", "ok", ", ".join(sorted(map(str, compilers))))
     swap_in.trial_build(target)
+    bookkeeping.build()
     yield Finding("kernel build", "ok", f"built and loaded for {target.arch or 'CPU waves'}")
 
 

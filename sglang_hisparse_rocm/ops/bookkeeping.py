@@ -71,7 +71,7 @@ class Advance:
     """Enters one decode step in the books, or raises and changes nothing."""
 
     def __init__(self, books: Books) -> None:
-        _library()  # built at start-up, and not in the first step
+        build()  # at start-up, and not in the first step
         counters = books.host_sizes, books.buffer_sizes, books.lengths
         self._books, self._totals = books, array("q", [0] * 4)
         self._fields = (
@@ -116,12 +116,12 @@ class Advance:
 
 
 @functools.cache
-def _library() -> jit.Library:
+def build() -> jit.Library:
     return jit.load("bookkeeping.cpp", jit.Target())
 
 
 def _call(entry: str, *fields: int) -> int:
-    params, library = struct.pack(f"{len(fields)}q", *fields), _library()
+    params, library = struct.pack(f"{len(fields)}q", *fields), build()
     result: int = library.entry(entry)(params, len(params), None)
     if result < 0:
         raise RuntimeError(f"HiSparse's {entry} failed: {library.explain(result)}")

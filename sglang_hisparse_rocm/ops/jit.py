@@ -136,6 +136,7 @@ def _build(source: str, target: Target, defines: dict[str, int]) -> str:
                 name,
                 cpp_files=[str(target.kernels / "cpu" / "main.cpp")],
                 extra_cflags=[
+                    "-xc++",  # CXX may be hipcc, which would take the file for HIP
                     "-O1",
                     *flags,
                     f"-DHS_LANES={target.lanes}",
