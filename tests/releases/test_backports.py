@@ -5,8 +5,9 @@ To test another release, put it first on PYTHONPATH.
 
 import functools
 import json
+import re
 from collections import Counter
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -16,10 +17,10 @@ from scheduler_parts import scheduler_around, server_settings, with_first_token
 from support import MODELS, ROOT, run_python
 
 from sglang_hisparse_rocm import plugin
-from sglang_hisparse_rocm.hooks.backports import retraction
+from sglang_hisparse_rocm.hooks.backports import fused_kv_write, retraction
 from sglang_hisparse_rocm.hooks.backports.backport import uses
 from sglang_hisparse_rocm.hooks.patch import stock
-from sglang_hisparse_rocm.installed import package_dir
+from sglang_hisparse_rocm.installed import package_dir, sglang_source
 
 
 @pytest.fixture
@@ -60,19 +61,35 @@ def test_only_code_counts_as_a_fix():
     assert uses(json, "JSONDecoder")
 
 
-def test_the_fused_write_on_gfx950_gets_device_slots():
+def test_every_fused_write_on_gfx950_gets_device_slots():
     script = run_python(
         "from releases.fused_write_on_gfx950 import main; main()",
         env={"SGLANG_USE_AITER": "1", "CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""},
         cwd=ROOT / "tests",
     )
     assert script.returncode == 0, script.stderr
-    slots = json.loads(script.stdout.splitlines()[-1])
+    by_kernel = json.loads(script.stdout.splitlines()[-1])
+    attention = sglang_source("srt/models/deepseek_common/attention_forward_methods/*.py")
+    assert set(by_kernel) == set(re.findall(r"(\w+_and_cache_mla)\(", attention))
 
     logical, on_device = [70, 0, 200], [130, 0, 65]
-    assert slots["hisparse"] == on_device
-    assert slots["dense"] == logical
-    assert slots["stock"] == (logical if slots["patched"] else on_device)
+    for slots in by_kernel.values():
+        assert slots["hisparse"] == on_device
+        assert slots["dense"] == logical
+        assert slots["stock"] == (logical if slots["patched"] else on_device)
+
+
+@pytest.mark.parametrize("where", ["_fused_bmm_rope_cat_and_cache", "forward", "_shared_helper"])
+def test_a_build_that_translates_for_the_bmm_kernel_is_not_translated_again(where):
+    def module_that_translates_in(*names):
+        module = ModuleType("forward_mla_rocm")
+        for name in names:
+            exec(f"def {name}(pool): pool.translate_loc_to_hisparse_device()", vars(module))
+        return module
+
+    is_needed, first_fix = fused_kv_write._passes_logical_slots_to_bmm, "_fused_rope_cat_and_cache"
+    assert is_needed(module_that_translates_in(first_fix))
+    assert not is_needed(module_that_translates_in(first_fix, where))
 
 
 def test_v4_copies_partial_pages_with_a_kernel_that_takes_rocms_tensors(new_rig):

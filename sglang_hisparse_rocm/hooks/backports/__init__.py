@@ -1,4 +1,4 @@
-"""Fixes that later SGLang releases made at HiSparse's call sites, for those that lack them."""
+"""Fixes at HiSparse's call sites, for the SGLang releases that lack them."""
 
 from sglang_hisparse_rocm.hooks.backports import (
     aborts,
