@@ -121,11 +121,14 @@ class MiniServer(Lifecycle, scheduler.Scheduler):
         self.forward_ct += 1
         self.last_batch = self.next_batch()
         results, self.unprocessed = self.unprocessed, self._launch(self.last_batch)
-        for req, lifetime, was_prefill in results:
-            if self.is_live(req) and lifetime == req.retraction_count:
-                self._commit_token(req, was_prefill)
+        self._process(results)
         if self.last_batch is None and not results:
             self.on_idle()
+
+    def process_results(self):
+        """Catch up with the batch in flight, as before a pause."""
+        results, self.unprocessed = self.unprocessed, []
+        self._process(results)
 
     def drain(self, limit):
         """Whether every request ended within `limit` turns."""
@@ -151,6 +154,11 @@ class MiniServer(Lifecycle, scheduler.Scheduler):
         return [
             (r, r.retraction_count, is_prefill) for r in batch.reqs if r is not self.chunked_req
         ]
+
+    def _process(self, results):
+        for req, lifetime, was_prefill in results:
+            if self.is_live(req) and lifetime == req.retraction_count:
+                self._commit_token(req, was_prefill)
 
     def _commit_token(self, req, was_prefill):
         req.output_ids.append(1)

@@ -211,6 +211,35 @@ def test_aborting_a_waiting_request_on_a_decode_server_frees_its_buffer_once(new
     assert leaked_after(stock(method)) == ((1, 0, 0) if uses(method, "hisparse") else (0, 128, 256))
 
 
+def test_a_pause_retracts_a_request_that_has_just_been_prefilled(new_rig):
+    from mini_server import MiniServer
+    from sglang.srt.managers.io_struct import PauseGenerationReqInput
+    from sglang.srt.managers.scheduler import Scheduler
+
+    method = Scheduler.pause_generation
+    if not is_patched(method):
+        pytest.skip("this release hands the coordinator to the retraction itself")
+
+    def pause_after_a_prefill(server, method):
+        req = server.submit(100, 20)
+        server.iterate()
+        server.process_results()
+        server.metrics_reporter = mock.MagicMock()
+        method(server, PauseGenerationReqInput(mode="retract"))
+        assert server.waiting_queue == [req]
+        return req
+
+    with new_rig() as rig, MiniServer(rig) as server:
+        req = pause_after_a_prefill(server, stock(method))
+        assert [staged.req for staged in rig.coordinator.ack_staging_queue] == [req]
+        assert rig.leaked().host
+    with new_rig() as rig, MiniServer(rig) as server:
+        req = pause_after_a_prefill(server, method)
+        assert not any(rig.leaked())
+        assert server.drain(50)
+        assert (len(req.output_ids), server.wrong_rows, *rig.leaked()) == (20, 0, 0, 0, 0)
+
+
 @pytest.mark.parametrize("kind", ["dsa", "v4"])
 def test_a_decode_server_survives_a_retraction(new_rig, kind):
     from sglang.srt.managers import schedule_batch

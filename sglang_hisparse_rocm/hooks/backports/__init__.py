@@ -4,12 +4,13 @@ from sglang_hisparse_rocm.hooks.backports import (
     aborts,
     fused_kv_write,
     indexer_budget,
+    pause,
     retraction,
     v4_transfer,
 )
 
 PATCHES = tuple(
     patch
-    for module in (fused_kv_write, v4_transfer, indexer_budget, aborts, retraction)
+    for module in (fused_kv_write, v4_transfer, indexer_budget, aborts, pause, retraction)
     for patch in module.PATCHES
 )
