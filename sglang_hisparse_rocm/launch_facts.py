@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Family = Literal["dsa", "v4", "minimax", "dense"]
+DEFERRED_RELEASE = "SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE"
 
 
 @dataclass(frozen=True)
@@ -27,9 +28,10 @@ class Stock:
     unified_kv_misfits: Callable[[], list[str]]  # slow: it imports the attention backend
     gpu_only_transfer_backends: frozenset[str]  # they register the host pool as GPU memory
     checksums_host_pool: bool
+    offloads_from_host_pool: bool
+    frees_deferred_host_pages: bool  # though it holds the rest of an aborted transfer's KV
     prefill_role_translates_slots: bool
     drops_pooled_index_tail: bool
-    admits_past_gpu_pool: bool  # a request may be as long as the host pool
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,8 @@ class Launch:
     role: str  # "null" (colocated), "prefill" or "decode"
     transfer_backend: str
     kv_checksum: bool
+    offloads_decoded_kv: bool
+    defers_kv_release: bool
     speculative_algorithm: str | None
     has_draft_kv: bool
     draft_tokens: int | None

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from sglang_hisparse_rocm import limits
 from sglang_hisparse_rocm.config import ParsedConfig, subject_of
-from sglang_hisparse_rocm.launch_facts import Launch
+from sglang_hisparse_rocm.launch_facts import DEFERRED_RELEASE, Launch
 from sglang_hisparse_rocm.problems import Problem
 
 KV_DTYPES = ("bfloat16", "fp8_e4m3")
@@ -201,8 +201,17 @@ def _disaggregation(launch: Launch) -> Iterator[Problem]:
     if launch.role == "prefill" and not stock.prefill_role_translates_slots:
         cause = "a prefill server would send KV from the wrong rows; HiSparse only helps decode"
         yield Problem("--enable-hisparse", cause, f"{_DROP_HISPARSE} here; keep it on decode")
+    if launch.offloads_decoded_kv and not stock.offloads_from_host_pool:
+        flag = "--disaggregation-decode-enable-offload-kvcache"
+        cause = "it reads the GPU pool by logical slot, so it would store other requests' KV"
+        yield Problem(flag, cause, f"remove {flag}, or {_DROP_HISPARSE}")
     if launch.role != "decode" or backend == "fake":
         return
+    if launch.defers_kv_release and stock.frees_deferred_host_pages:
+        cause = (
+            "this SGLang does not defer the host pages, which an aborted transfer may still write"
+        )
+        yield Problem(DEFERRED_RELEASE, cause, "unset it, or install SGLang 0.5.23 or later")
     if launch.kv_checksum and not stock.checksums_host_pool:
         flag = "--disaggregation-enable-kv-checksum"
         cause = "the checksum does not follow the received KV into HiSparse's host pool"

@@ -45,6 +45,8 @@ class Pools:
 
     def requests(self, context: int, buffer_slots: int = 0) -> int:
         """How many requests of `context` tokens can decode at once."""
+        if context > self.max_total_tokens:  # SGLang refuses it, whatever the host pool holds
+            return 0
         entries = math.ceil(context / self.model.compress_ratio / PAGE) * PAGE
         stored = self.tokens // (entries * self.model.compress_ratio)
         stored = min(stored, self.max_running_requests or stored)

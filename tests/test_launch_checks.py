@@ -238,6 +238,7 @@ def test_a_model_without_sparse_attention(tmp_path):
 
 
 # Model, flags, the flag at fault, and what cures it.
+OFFLOAD = ["--disaggregation-decode-enable-offload-kvcache", "--hicache-storage-backend", "file"]
 STOCK_ACCEPTS = {
     "small buffer": ("glm5", config(top_k=512, device_buffer_size=1024), "size", "4096"),
     "small default buffer": ("glm5", config(top_k=512), "size", "4096"),
@@ -246,6 +247,7 @@ STOCK_ACCEPTS = {
     "huge buffer": ("glm5", config(device_buffer_size=40000), "size", "16384"),
     "sessions": ("glm5", ["--enable-streaming-session"], "streaming-session", "remove"),
     "V4 speculation": ("dsv4", eagle(), "algorithm", "remove"),
+    "offload": ("glm5", [*DECODE, "mooncake", *OFFLOAD], "offload-kvcache", "remove"),
     "prefill role": ("glm5", ["--disaggregation-mode", "prefill"], "hisparse", "on decode"),
 }
 if SPECULATES:
@@ -283,6 +285,18 @@ def test_launches_that_stock_accepts_and_cannot_serve(case, page_64):
     (problem,) = refusal(*ON, *flags, model=model)
     assert problem.subject.endswith(subject)
     assert cure in problem.fix
+
+
+def test_a_deferred_release_is_refused_where_it_does_not_hold_the_host_pages():
+    variable, flags = "SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE", [*ON, *DECODE, "mooncake"]
+    launch(*flags, env={variable: "0"})
+    is_opt_in = f"{variable} = EnvBool(False)" in sglang_source("srt/environ.py")
+    if is_opt_in:
+        launch(*flags, env={variable: "1"}, check=stock_check)
+        (problem,) = refusal(*flags, env={variable: "1"})
+        assert problem.subject == variable
+    else:
+        launch(*flags, env={variable: "1"})
 
 
 @pytest.mark.parametrize(

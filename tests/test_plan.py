@@ -144,6 +144,18 @@ def test_the_host_pool_and_the_request_count_are_sglangs(kind, sglang_loaded, de
         assert rig.free_slots().device < rig.coordinator.padded_buffer_size
 
 
+def test_a_request_longer_than_the_gpu_pool_is_planned_only_for_v4():
+    long = "--context-length", 200_000, "--hisparse-config", "{host_to_device_ratio: 8}"
+    refused = run("glm-5.1", *long, "--kv-memory", "20GB")
+    assert refused.exit_code == 1
+    assert "Not one request of 200,000 tokens fits" in refused.output
+    assert plan("glm-5.1", *long, "--kv-memory", "30GB")["device_slots_per_rank"] > 200_000
+
+    v4 = plan("deepseek-v4-flash", *long, "--kv-memory", "5GB")
+    assert v4["requests_with_hisparse"] > 0
+    assert any("separate prefill server" in note for note in v4["notes"])
+
+
 def test_the_flash_case():
     """AMD reports 174 GB a rank for 26.2M tokens. Neither KV layout accounts for that much."""
     flash = load_geometry("deepseek-v4-flash")

@@ -26,12 +26,6 @@ def check_release(stock: Stock, rocm: bool) -> Iterator[Finding]:
         "on Mooncake" if stock.v4_needs_mooncake else "accepted",
         "refused with HiSparse: this release receives DeepSeek-V4's KV in the wrong rows",
     )
-    yield _offer(
-        "long prompts",
-        stock.admits_past_gpu_pool,
-        "a decode server takes prompts as long as the host pool",
-        "this release rejects a DSA prompt longer than the GPU pool, even on a decode server",
-    )
 
 
 def check_host_address(same: bool) -> Finding:

@@ -11,13 +11,14 @@ from typing import Any
 from sglang_hisparse_rocm.geometry import Geometry
 from sglang_hisparse_rocm.hooks import mori, unified_kv
 from sglang_hisparse_rocm.installed import sglang_source
-from sglang_hisparse_rocm.launch_facts import Family, Launch, Stock
+from sglang_hisparse_rocm.launch_facts import DEFERRED_RELEASE, Family, Launch, Stock
 from sglang_hisparse_rocm.node_memory import read_node_memory
 from sglang_hisparse_rocm.planning import Deployment
 
 ROCM_BACKENDS = ("tilelang", "aiter")  # the default first; SGLang may add more
 # Where SGLang keeps no list: only EAGLE's verify step, which these share, binds HiSparse's slots.
 _EAGLE_FAMILY = ("EAGLE", "EAGLE3", "STANDALONE")
+_FREES_BEFORE_DEFERRING = r"request_finished\(.*\s+if \(?\s*self\.enable_deferred_kv_release"
 
 
 def on_rocm() -> bool:
@@ -73,6 +74,8 @@ def read_launch(server_args: Any, resolved: bool = True) -> Launch:
         role=args.disaggregation_mode,
         transfer_backend=args.disaggregation_transfer_backend,
         kv_checksum=getattr(args, "disaggregation_enable_kv_checksum", False),
+        offloads_decoded_kv=args.disaggregation_decode_enable_offload_kvcache,
+        defers_kv_release=bool(_setting(DEFERRED_RELEASE)),
         speculative_algorithm=None if algorithm == "NONE" else algorithm,
         has_draft_kv=algorithm not in ("NONE", "NGRAM", "UNO") and not draft_ring,
         draft_tokens=args.speculative_num_draft_tokens,
@@ -147,10 +150,11 @@ def read_stock(kv_cache_dtype: str) -> Stock:
         unified_kv_misfits=unified_kv.misfits,
         gpu_only_transfer_backends=_gpu_only_transfer_backends(),
         checksums_host_pool="hisparse" in sglang_source("srt/disaggregation/*checksum*.py"),
+        offloads_from_host_pool="hisparse" in sglang_source("srt/disaggregation/*offload*.py"),
+        frees_deferred_host_pages=bool(re.search(_FREES_BEFORE_DEFERRING, decode)),
         prefill_role_translates_slots="hisparse" in sglang_source("srt/disaggregation/prefill.py"),
         drops_pooled_index_tail="kpool" not in coordinator
         and "index_kpool" in sglang_source("srt/configs/model_config.py"),
-        admits_past_gpu_pool="size_full" in sglang_source("srt/model_executor/model_runner.py"),
     )
 
 
