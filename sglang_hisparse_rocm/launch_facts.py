@@ -32,6 +32,8 @@ class Stock:
     frees_deferred_host_pages: bool  # though it holds the rest of an aborted transfer's KV
     prefill_role_translates_slots: bool
     drops_pooled_index_tail: bool
+    swaps_in_later_stages: bool  # of a DSA model's pipeline
+    rebinds_v4_selection: bool  # in prefill, where a graph needs it written in place
 
 
 @dataclass(frozen=True)
@@ -46,14 +48,17 @@ class Launch:
     context_length: int
     page_size: int | None
     kv_cache_dtype: str
-    prefill_backend: str | None
+    attention_backends: tuple[str | None, str | None]  # for prefill and decode
+    prefill_backend: str | None  # within the DSA backend
     decode_backend: str | None
     unified_kv: bool
     unified_kv_fp8: bool
     radix_cache: bool
     mixed_chunk: bool
     streaming_sessions: bool
+    prefill_graph: bool
     dcp_size: int
+    pp_size: int
     role: str  # "null" (colocated), "prefill" or "decode"
     transfer_backend: str
     kv_checksum: bool

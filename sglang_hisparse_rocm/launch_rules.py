@@ -131,11 +131,26 @@ def _scheduling(launch: Launch) -> Iterator[Problem]:
     if launch.dcp_size > 1:
         cause = "each rank would hold a share of a request's KV, and HiSparse addresses it whole"
         yield Problem("--dcp-size", cause, f"remove --dcp-size, or {_DROP_HISPARSE}")
+    if launch.pp_size > 1 and launch.family == "dsa" and not launch.stock.swaps_in_later_stages:
+        cause = "this SGLang's swap-in runs past the tables of every stage but the first"
+        yield Problem("--pp-size", cause, "remove --pp-size, or install SGLang 1.0.1")
+    prefills_v4_on_rocm = launch.family == "v4" and launch.rocm and launch.role != "decode"
+    if launch.prefill_graph and prefills_v4_on_rocm and launch.stock.rebinds_v4_selection:
+        cause = "in a prefill graph, HiSparse silently loses DeepSeek-V4's selection of KV"
+        fix = "remove what turns the prefill graph on; it is off by default on ROCm"
+        yield Problem("--cuda-graph-backend-prefill", cause, fix)
 
 
 def _backends(launch: Launch) -> Iterator[Problem]:
     if launch.family != "dsa":
         return
+    if dense := [name for name in launch.attention_backends if name not in (None, "dsa", "nsa")]:
+        cause = f"{dense[0]} would run, and it knows nothing of HiSparse: it reads the wrong rows"
+        fix = (
+            "remove it and --prefill-attention-backend and --decode-attention-backend; "
+            "--dsa-prefill-backend and --dsa-decode-backend choose the kernels"
+        )
+        yield Problem("--attention-backend", cause, fix)
     if launch.kv_cache_dtype not in ("auto", "bf16", *KV_DTYPES):
         cause = f"HiSparse cannot store {launch.kv_cache_dtype} rows"
         fix = " or ".join(f"--kv-cache-dtype {dtype}" for dtype in KV_DTYPES)

@@ -33,12 +33,18 @@ HAS_ROCM_POLICY = "HISPARSE_ROCM_DSA_BACKENDS" in POLICY
 SPECULATES = "def prepare_spec_verify" in COORDINATOR
 MOST_DRAFT_TOKENS = 8 if "SPEC_SWAP_MAX_STEPS" in COORDINATOR else 4
 RECEIVES_V4 = "device_page_indices" in DECODE_SERVER
+SWAPS_IN_LATER_STAGES = "callers_pass_model_layer_ids" in COORDINATOR
 NIXL_KNOWS_HOST_MEMORY = "kv_data_mem_kinds" in DECODE_SERVER
 
 speculating = pytest.mark.skipif(not SPECULATES, reason="this release has no speculative swap")
 
 ON = ["--enable-hisparse", "--disable-radix-cache"]
 DECODE = ["--disaggregation-mode", "decode", "--disaggregation-transfer-backend"]
+PREFILL_GRAPH = (
+    ["--cuda-graph-backend-prefill", "breakable"]
+    if "cuda_graph_backend_prefill" in FIELDS
+    else ["--enforce-piecewise-cuda-graph"]
+)
 EAGLE = ["--speculative-algorithm", "EAGLE", "--speculative-eagle-topk", "1"]
 
 
@@ -247,6 +253,8 @@ STOCK_ACCEPTS = {
     "huge buffer": ("glm5", config(device_buffer_size=40000), "size", "16384"),
     "sessions": ("glm5", ["--enable-streaming-session"], "streaming-session", "remove"),
     "V4 speculation": ("dsv4", eagle(), "algorithm", "remove"),
+    "dense attention": ("glm5", ["--attention-backend", "triton"], "attention-backend", "remove"),
+    "dense prefill": ("glm5", ["--decode-attention-backend", "dsa"], "attention-backend", "remove"),
     "offload": ("glm5", [*DECODE, "mooncake", *OFFLOAD], "offload-kvcache", "remove"),
     "prefill role": ("glm5", ["--disaggregation-mode", "prefill"], "hisparse", "on decode"),
 }
@@ -267,6 +275,10 @@ else:
     STOCK_ACCEPTS["V4 decode"] = ("dsv4", [*DECODE, "mooncake"], "hisparse", "0.5.18")
 if not NIXL_KNOWS_HOST_MEMORY:
     STOCK_ACCEPTS["NIXL"] = ("glm5", [*DECODE, "nixl"], "backend", "mooncake")
+if not SWAPS_IN_LATER_STAGES:
+    STOCK_ACCEPTS["pipeline"] = ("glm5", ["--pp-size", 2], "pp-size", "1.0.1")
+if torch.version.hip:
+    STOCK_ACCEPTS["V4 prefill graph"] = ("dsv4", PREFILL_GRAPH, "backend-prefill", "remove")
 if "mixed_chunk" not in POLICY:
     STOCK_ACCEPTS["mixed chunk"] = ("glm5", ["--enable-mixed-chunk"], "mixed-chunk", "remove")
 if "kv_checksum" in FIELDS and "kv_checksum" not in POLICY:
@@ -308,6 +320,9 @@ def test_a_deferred_release_is_refused_where_it_does_not_hold_the_host_pages():
         *[("dsv4", [*DECODE, "mooncake"])] * RECEIVES_V4,
         ("glm5", [*DECODE, "mooncake"]),
         ("glm5", [*DECODE, "mori"]),
+        *[("glm5", ["--pp-size", 2])] * SWAPS_IN_LATER_STAGES,
+        ("glm5", ["--attention-backend", "dsa"]),
+        ("glm5", PREFILL_GRAPH),
         ("dsv4", []),
         ("dsv32", config(device_buffer_size=16384)),
     ],

@@ -19,6 +19,7 @@ ROCM_BACKENDS = ("tilelang", "aiter")  # the default first; SGLang may add more
 # Where SGLang keeps no list: only EAGLE's verify step, which these share, binds HiSparse's slots.
 _EAGLE_FAMILY = ("EAGLE", "EAGLE3", "STANDALONE")
 _FREES_BEFORE_DEFERRING = r"request_finished\(.*\s+if \(?\s*self\.enable_deferred_kv_release"
+_REBINDS_SELECTION = r"c4_sparse_page_indices = \(?\s*[\w.]*translate_loc_to_hisparse_device"
 
 
 def on_rocm() -> bool:
@@ -61,6 +62,10 @@ def read_launch(server_args: Any, resolved: bool = True) -> Launch:
         context_length=model.context_len,
         page_size=args.page_size if resolved or server_args.page_size is None else None,
         kv_cache_dtype=args.kv_cache_dtype,
+        attention_backends=(
+            args.prefill_attention_backend or args.attention_backend,
+            args.decode_attention_backend or args.attention_backend,
+        ),
         prefill_backend=args.dsa_prefill_backend,
         decode_backend=args.dsa_decode_backend,
         unified_kv=_unified_kv(),
@@ -70,7 +75,9 @@ def read_launch(server_args: Any, resolved: bool = True) -> Launch:
         and (resolved or args.disaggregation_mode != "decode"),
         mixed_chunk=args.enable_mixed_chunk,
         streaming_sessions=args.enable_streaming_session,
+        prefill_graph=resolved and _has_prefill_graph(args),
         dcp_size=getattr(args, "dcp_size", 1),
+        pp_size=args.pp_size,
         role=args.disaggregation_mode,
         transfer_backend=args.disaggregation_transfer_backend,
         kv_checksum=getattr(args, "disaggregation_enable_kv_checksum", False),
@@ -131,6 +138,7 @@ def read_stock(kv_cache_dtype: str) -> Stock:
         sglang_source("srt/managers/overlap_utils.py"),
         re.DOTALL,
     )
+    v4_indexer = sglang_source("srt/layers/attention/dsv4/indexer.py")
     draft_needs_mooncake = "HiSparse device-only PD transfer currently requires" in decode
     algorithms = _optional("arg_groups.hisparse_hook", "HISPARSE_VALIDATED_SPEC_ALGORITHMS")
     return Stock(
@@ -155,6 +163,8 @@ def read_stock(kv_cache_dtype: str) -> Stock:
         prefill_role_translates_slots="hisparse" in sglang_source("srt/disaggregation/prefill.py"),
         drops_pooled_index_tail="kpool" not in coordinator
         and "index_kpool" in sglang_source("srt/configs/model_config.py"),
+        swaps_in_later_stages="_pool_layer_index" in coordinator,
+        rebinds_v4_selection=bool(re.search(_REBINDS_SELECTION, v4_indexer)),
     )
 
 
@@ -175,6 +185,12 @@ def _gpu_only_transfer_backends() -> frozenset[str]:
 
 def _transfer_source(backend: str) -> str:
     return sglang_source(f"srt/disaggregation/{backend}/*.py")
+
+
+def _has_prefill_graph(args: Any) -> bool:
+    if hasattr(args, "cuda_graph_config"):
+        return args.cuda_graph_config.prefill.backend != "disabled"
+    return not args.disable_piecewise_cuda_graph
 
 
 def _unified_kv() -> bool:
