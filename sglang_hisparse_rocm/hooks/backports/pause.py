@@ -15,10 +15,15 @@ def retract_through_coordinator(original: Callable[..., Any], self: Any, recv_re
     return original(self, recv_req)
 
 
+def _retracts_the_prefill_batch(module: Any) -> bool:
+    pause = module.Scheduler.pause_generation
+    return uses(pause, "merge_batch") and not uses(pause, "hisparse")
+
+
 PATCHES = (
     Backport(
         "sglang.srt.managers.scheduler:Scheduler.pause_generation",
         retract_through_coordinator,
-        is_needed=lambda module: not uses(module.Scheduler.pause_generation, "hisparse"),
+        is_needed=_retracts_the_prefill_batch,
     ),
 )
