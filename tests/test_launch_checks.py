@@ -40,6 +40,7 @@ speculating = pytest.mark.skipif(not SPECULATES, reason="this release has no spe
 
 ON = ["--enable-hisparse", "--disable-radix-cache"]
 DECODE = ["--disaggregation-mode", "decode", "--disaggregation-transfer-backend"]
+OFFLOAD = ["--disaggregation-decode-enable-offload-kvcache", "--hicache-storage-backend", "file"]
 PREFILL_GRAPH = (
     ["--cuda-graph-backend-prefill", "breakable"]
     if "cuda_graph_backend_prefill" in FIELDS
@@ -244,7 +245,6 @@ def test_a_model_without_sparse_attention(tmp_path):
 
 
 # Model, flags, the flag at fault, and what cures it.
-OFFLOAD = ["--disaggregation-decode-enable-offload-kvcache", "--hicache-storage-backend", "file"]
 STOCK_ACCEPTS = {
     "small buffer": ("glm5", config(top_k=512, device_buffer_size=1024), "size", "4096"),
     "small default buffer": ("glm5", config(top_k=512), "size", "4096"),
