@@ -3,6 +3,7 @@ import os
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from pinning import still_pinned, watch_pinning
 
 from sglang_hisparse_rocm.replay import standins
 
@@ -38,3 +39,17 @@ def sglang_loaded():
     from sglang.srt.plugins import load_plugins
 
     load_plugins()
+
+
+@pytest.fixture
+def pinning():
+    with watch_pinning() as runtime:
+        yield runtime
+
+
+@pytest.fixture(scope="module", autouse=True)
+def nothing_stays_pinned():
+    """On a GPU, memory that is unmapped while registered fails whichever test maps it next."""
+    with watch_pinning() as runtime:
+        yield
+    assert not still_pinned(runtime), "a test in this file left host memory registered"

@@ -193,21 +193,6 @@ def test_a_decode_server_accepts_prompts_that_only_the_host_holds(new_rig):
         assert allocator.max_new_tokens_for_memory(1200, 8, **limits) == 8
 
 
-@pytest.fixture
-def pinning(monkeypatch):
-    """The addresses that are registered with the runtime, and those that are unregistered."""
-    runtime = mock.Mock(wraps=torch.cuda.cudart(), pinned=[], unpinned=[])
-    for name, log in {"Register": runtime.pinned, "Unregister": runtime.unpinned}.items():
-
-        def note(address, *rest, log=log):
-            log.append(address)
-            return mock.DEFAULT
-
-        getattr(runtime, f"cudaHost{name}").side_effect = note
-    monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
-    return runtime
-
-
 @pytest.mark.parametrize(
     ("shape", "message"),
     [

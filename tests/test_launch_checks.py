@@ -12,6 +12,7 @@ from unittest import mock
 import pytest
 import torch
 from launching import call_in_scheduler, check_argv, resolved, row_width, write_model
+from pinning import still_pinned
 from support import MODELS
 
 from sglang_hisparse_rocm.config import parse_config
@@ -376,11 +377,13 @@ def test_a_fault_that_sglang_has_fixed_is_not_refused(monkeypatch):
         *[({"buffer": 100}, "multiples of page_size")] * ("multiples of" in COORDINATOR),
     ],
 )
-def test_stock_does_die_of_these_after_loading(shape, fault, device):
+def test_stock_does_die_of_these_after_loading(shape, fault, device, pinning):
     from sglang_hisparse_rocm.replay.rig import Rig
 
-    with pytest.raises(ValueError, match=fault):
+    with pytest.raises(ValueError, match=fault) as _keeps_the_pool_mapped:
         Rig(device, stock=True, **shape)
+    for address in still_pinned(pinning):  # stock dies with its host pool registered
+        pinning.cudaHostUnregister(address)
 
 
 @speculating
