@@ -3,6 +3,8 @@
 - The stream barrier that SGLang has only on CUDA is off, since it would hide races.
 - `sglang` is a namespace package, because the working directory holds a folder of that name.
 
+Where TileLang is missing, V4 gets SGLang's Triton version of the one kernel that insists on it.
+
 Python runs a main script again in each process that it spawns, so the schedulers get both.
 """
 
@@ -23,10 +25,25 @@ def answer_as_rocm():
     return False
 
 
-class WithoutBarrier(SourceFileLoader):
+def lift_the_barrier(module):
+    module.is_war_barrier_enabled = answer_as_rocm
+
+
+def do_without_tilelang(module):
+    if package_dir("tilelang") is None:
+        module.hc_split_sinkhorn = module._hc_split_sinkhorn_triton
+
+
+CHANGES = {
+    "sglang.srt.managers.utils": lift_the_barrier,
+    "sglang.kernels.ops.layernorm.mhc": do_without_tilelang,
+}
+
+
+class ChangingLoader(SourceFileLoader):
     def exec_module(self, module):
         super().exec_module(module)
-        module.is_war_barrier_enabled = answer_as_rocm
+        CHANGES[self.name](module)
 
 
 class ImageFinder:
@@ -40,9 +57,9 @@ class ImageFinder:
             return PathFinder.find_spec(name, [str(Path.cwd())])
         if name.rpartition(".")[0] == "sglang":
             return PathFinder.find_spec(name, [str(self.installed)])
-        if name == "sglang.srt.managers.utils":
+        if name in CHANGES:
             spec = PathFinder.find_spec(name, path)
-            spec.loader = WithoutBarrier(name, spec.origin)
+            spec.loader = ChangingLoader(name, spec.origin)
             return spec
         return None
 

@@ -1,7 +1,8 @@
-"""Runs several servers side by side on loopback, each with its own load, under one deadline."""
+"""Runs servers side by side on loopback, each with its own load and deadline."""
 
 import json
 import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -39,17 +40,21 @@ class Server:
         return "\n".join(self.logs)
 
 
-def run_side_by_side(servers, deadline_s, scratch, results_stem):
+def run_side_by_side(servers, deadline_s, scratch, results_stem, parts_at_once=float("inf")):
     """Writes STEM.log and STEM.json as each server ends, so a killed run leaves both."""
-    running = []
+    waiting, running = deque(servers), []
+
+    def has_room_for(server):
+        parts = len(server.parts) + sum(len(each.processes) for each in running)
+        return parts <= parts_at_once or not running
+
     with ThreadPoolExecutor(len(servers)) as loads:
         try:
-            for server in servers:
-                running.append(_Running(server, scratch))
-            deadline = time.monotonic() + deadline_s
-            while running:
+            while waiting or running:
+                while waiting and has_room_for(waiting[0]):
+                    running.append(_Running(waiting.popleft(), scratch))
                 time.sleep(0.1)
-                for ended in [each for each in running if each.advance(loads, deadline)]:
+                for ended in [each for each in running if each.advance(loads, deadline_s)]:
                     ended.stop()
                     running.remove(ended)
                     _announce(ended.server)
@@ -73,7 +78,7 @@ class _Running:
         self.doomed = [each for each, part in parts if part.is_doomed]
         self.fronts = [each for each, part in parts if part.takes_requests]
 
-    def advance(self, loads, deadline):
+    def advance(self, loads, deadline_s):
         """Starts the load once the server is up. True when there is nothing more to wait for."""
         server, elapsed = self.server, time.monotonic() - self.started
         if any(each.has_crashed() and each not in self.killed for each in self.processes):
@@ -82,7 +87,7 @@ class _Running:
             error = self.load.exception()
             server.failure = None if error is None else f"its load failed: {error!r}"
             return True
-        elif time.monotonic() > deadline:
+        elif elapsed > deadline_s:
             server.failure = "hit the deadline"
         elif self.load is not None and elapsed - server.ready_s > server.load_limit_s:
             server.failure = f"did not finish its load in {server.load_limit_s:.0f} s"

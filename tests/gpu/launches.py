@@ -189,9 +189,9 @@ class Planned(Launch):
         return Server(name, [part], load)
 
 
-# V4's buffer is 4,096 tokens too. Its pool is counted in host tokens, and top-k and attention have
-# no choice of backend. The residual mixers do without TileLang.
-V4 = ROOMY | {"--dsa-topk-backend": False, "--swa-full-tokens-ratio": 0.5}
+# V4's buffer is 4,096 tokens too. Its pool is counted in host tokens, and attention has no choice
+# of backend. The residual mixers do without TileLang.
+V4 = ROOMY | {"--swa-full-tokens-ratio": 0.5}
 V4_BUFFER = loads.BUFFER // random_v4.SPARSE
 V4_ROOMY = V4 | hisparse_flags(top_k=512, device_buffer_size=V4_BUFFER)
 V4_FIXED = V4 | hisparse_flags(top_k=512, device_buffer_size=V4_BUFFER, **fixed_buffers(V4_BUFFER))

@@ -59,3 +59,13 @@ def test_each_outcome_is_recorded_and_every_process_ends(tmp_path, capsys):
         for process in psutil.process_iter(["status"])
         if process.pid in children and process.info["status"] in ("sleeping", "running")
     ]
+
+
+def test_servers_wait_for_room_and_one_that_is_too_large_runs_alone(tmp_path):
+    def count_the_others(results, *urls):
+        results["ended"] = [server.name for server in servers if server.done_s is not None]
+
+    servers = [scripted(name, UP, count_the_others) for name in "abc"]
+    servers[1].parts *= 3
+    run_side_by_side(servers, 60, tmp_path, tmp_path / "servers", parts_at_once=2)
+    assert [server.results["ended"] for server in servers] == [[], ["a"], ["a", "b"]]

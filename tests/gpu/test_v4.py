@@ -10,9 +10,9 @@ pytestmark = pytest.mark.gpu
 
 
 @comparing(("v4", "v4-dense"), ("v4-roomy", "v4-dense"), case("pair", "v4-{}", "v4-{}-dense"))
-def test_hisparse_changes_no_token(servers, name, reference):
+def test_hisparse_changes_no_token_and_no_logprob(servers, name, reference):
     answers = results(servers[name])["alone"]
-    assert_same(answers, results(servers[reference])["alone"], ["tokens"])
+    assert_same(answers, results(servers[reference])["alone"], ["tokens", "logprobs"])
     assert len({token for answer in answers for token in answer["tokens"]}) > 20
     assert PLUGIN_SERVES in servers[name].log and PLUGIN_SERVES not in servers[reference].log
 
