@@ -1,6 +1,7 @@
 // What the two launches of a verification's swap-in share. verify.cu says how they work together.
 #pragma once
 
+#include "eviction.h"
 #include "paged_tables.h"
 #include "shape.h"
 #include "step.h"
@@ -10,20 +11,27 @@ namespace hisparse {
 constexpr int kDrafts = HS_DRAFTS, kColumns = kDrafts * kTopK;
 static_assert(kSlots >= kColumns, "the window has a slot for every row that the drafts can select");
 
+// What the first launch leaves for the second, by request. A byte stands for a slot of the window.
+struct Handover {
+  uint32_t* misses;       // their number; zero between swap-ins, and null if every request is whole
+  Table<uint8_t> worths;  // before this step
+  Table<uint8_t> pins;    // kKept if a draft reads the slot; zero between swap-ins
+  HS_FIELDS(misses, worths, pins)
+};
+constexpr int kWindowWords = (kSlots + 3) / 4;
+constexpr uint32_t kKept = kWorthLevels;  // a bit above every worth
+
 // The step has kColumns columns for each request, draft after draft, and kDrafts lengths.
 struct VerifyParams {
   Step step;
   PagedTables tables;
-  uint32_t* misses;  // [batch], zero between swap-ins; null if every request is whole
-  HS_FIELDS(step, tables, misses)
+  Handover handover;
+  HS_FIELDS(step, tables, handover)
 };
 
-// Between the launches, the tables and the results hold three things that they never do otherwise.
-// A map entry: some column has listed this position among the misses.
-constexpr uint32_t kListed = ~0u;
-// A tenant's bit: a draft reads this row of the window. An empty row has the next bit set too.
-constexpr uint32_t kPin = 1u << 31;
-HS_DEVICE bool is_pinned(Tenant tenant) { return tenant.bits >> 30 == kPin >> 30; }
+// Between the launches, the map and the results hold two things that they never do otherwise.
+// A map entry from kListed on: the position is a miss, and the rest is its number.
+constexpr uint32_t kListed = 1u << 31;
 // A result below kNoRow: the row will be found through this entry of the map. Its own inverse.
 HS_DEVICE int32_t pending(int32_t index) { return -2 - index; }
 
@@ -46,9 +54,10 @@ class Window {
     return slot < size ? slot : slot - size;
   }
 
-  HS_DEVICE bool has(uint32_t slot) const {
+  // kSlots or more for a slot outside the window.
+  HS_DEVICE uint32_t place_of(uint32_t slot) const {
     const uint32_t offset = slot >= start ? slot - start : slot + size - start;
-    return (offset % period < kRun) & (offset / period * kRun + offset % period < kSlots);
+    return offset % period < kRun ? offset / period * kRun + offset % period : kSlots;
   }
 
  private:

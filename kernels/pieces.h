@@ -30,6 +30,9 @@ class Pieces {
 
   HS_DEVICE bool remain(uint32_t rows) const { return first < rows * kSpan; }
 
+  // The place in the list of this thread's i-th next piece.
+  HS_DEVICE uint32_t entry(int i) const { return (first + i * stride) / kSpan; }
+
   // Needs remain(rows). `host_row(n)` is the list's n-th source; a negative one is skipped.
   template <class HostRow>
   HS_DEVICE void load(uint32_t rows, HostRow host_row) {
@@ -79,7 +82,6 @@ class Pieces {
  private:
   using Tail = unsigned long long;
 
-  HS_DEVICE uint32_t entry(int i) const { return (first + i * stride) / kSpan; }
   HS_DEVICE bool is_wanted(int i) const { return piece[i] < Rows::kPieces; }
 
   const Pools pools;

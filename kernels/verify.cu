@@ -2,226 +2,245 @@
 //
 // A cached request keeps the drafts' own entries in the slots that follow its cache, and all
 // earlier ones are on the host. The drafts' selections together would not fit the LDS, so the work
-// takes two launches, and the tables carry it from one to the other:
+// takes two launches:
 //
 //   look_up  answers the hits, pins those in the window, and lists each missing position once;
 //   place    evicts as many of the window's other slots, and answers the columns that missed.
 //
 // As in swap_in.cu, a request has one workgroup that only places, or several that also copy. Those
-// all choose the same slots, and the last to finish reading the request's tables writes them.
-#include "eviction.h"
+// all choose the same slots. They choose from the handover alone, so each may write its share of
+// the tables without waiting for the others.
 #include "look_up.h"
 
 namespace hisparse {
 
-struct PlaceLds {
-  alignas(8) uint32_t idle_slots[kWorthLevels];
-  Scan<kThreads> scan;
-  uint16_t evicted[kColumns];  // places, by miss
-  bool commits;
-};
-static_assert(sizeof(PlaceLds) <= 64 * 1024, "gfx942's LDS");
-
-class Place {
-  // Beside a slot's usage, in its `state`.
-  static constexpr uint32_t kMarked = 1 << 16, kKept = 1 << 17;
-  static constexpr int kPart = WindowPart::kSize;
+// The places of the window that the misses take: the idle ones of least worth, and the first of
+// those that are worth the same.
+class Evictions {
+  static constexpr int kOwnWords = (kWindowWords + kThreads - 1) / kThreads;
+  static constexpr int kOwnPlaces = 4 * kOwnWords;
+  static constexpr uint32_t kEachByte = 0x01010101;
 
  public:
-  HS_DEVICE Place(const VerifyParams& params, int request, uint32_t size, uint32_t settled)
-      : p(params.step),
-        t(params.tables),
-        s(lds<PlaceLds>()),
-        index(group_index().y),
-        request(request),
-        listed(params.misses[index]),
-        rows(as_base(t.slot_rows[request])),
-        window(size, settled) {}
+  struct Lds {
+    alignas(8) uint32_t idle_slots[kWorthLevels];
+    Scan<kThreads> scan;
+    uint32_t worths[kOwnWords * kThreads];  // a byte for each place
+    uint16_t places[kColumns];              // by miss
+  };
 
-  HS_DEVICE void run() {
-    uint32_t misses = load_now(&listed);
-    read_window();
-    await_load(misses);
-    barrier();
-    // The last wave, because the first ones have the first pieces to load.
-    if (thread_index() == kThreads - 1) s.commits = is_last_to_read();
-
-    // The first loads cross the link while the slots that will take them are chosen.
-    const auto host_row = [&](int miss) { return p.plan.host_rows[index][miss]; };
-    const auto device_row = [&](int miss) { return rows[window.slot_at(s.evicted[miss])]; };
-    const int groups = p.groups_per_request;
-    const uint32_t first = interleaved_thread(group_index().x, groups), stride = groups * kThreads;
-    Pieces<1> early(p.pools, first, stride);
-    const bool copies = p.pools.host != nullptr && early.remain(misses);
-    if (copies) early.load(misses, host_row);
-
-    if (misses != 0) choose_evicted(misses);
-    barrier();
-    if (s.commits) commit(misses);
-    if (!copies) return;
-    early.store(misses, device_row);
-    Pieces<4>(p.pools, first + stride, stride).move_remaining(misses, host_row, device_row);
-  }
-
- private:
-  HS_DEVICE void read_window() {
-    for (int level = thread_index(); level < kWorthLevels; level += kThreads) {
-      s.idle_slots[level] = 0;
+  HS_DEVICE Evictions(const Handover& handover, int index) : s(lds<Lds>()) {
+    const uint8_t *const worths = handover.worths[index], *const pins = handover.pins[index];
+    HS_UNROLL
+    for (int i = 0; i < kOwnWords; ++i) {
+      const int first = has_word(i) ? 4 * own_word(i) : 0;
+      const uint32_t word = load_now(&worths[first]) | load_now(&pins[first]);
+      words[i] = has_word(i) ? word : kKept * kEachByte;
     }
-    HS_UNROLL
-    for (int first = 0; first < kOwnSlots; first += kPart) {
-      uint32_t row[kPart], tenant[kPart];
-      read_part(first, row, tenant);
-      HS_UNROLL
-      for (int i = 0; i < kPart && first + i < kOwnSlots; ++i) {
-        const Tenant own{tenant[i]};
-        const bool is_kept = is_pinned(own) | !has_slot(first + i);
-        state[first + i] = t.usage[row[i]] | own.is_marked() * kMarked | is_kept * kKept;
-      }
-    }
-    HS_UNROLL
-    for (uint32_t& own : state) await_load(own);
   }
-
-  HS_DEVICE void read_part(int first, uint32_t (&row)[kPart], uint32_t (&tenant)[kPart]) const {
-    HS_UNROLL
-    for (int i = 0; i < kPart; ++i) {
-      const uint32_t place = strided(first + i);
-      row[i] = load_now(&rows[window.slot_at(place < kSlots ? place : 0)]);
-    }
-    HS_UNROLL
-    for (int i = 0; i < kPart; ++i) tenant[i] = load_now(&t.tenants[row[i]]);
-  }
-
-  // The barrier before it and the ticket order this workgroup's reads, across dies, before the
-  // writes of whoever draws the last one. Nobody waits.
-  HS_DEVICE bool is_last_to_read() const {
-    if (p.groups_per_request == 1) return true;
-    if (take_ticket(&p.tickets[index]) + 1 != p.groups_per_request) return false;
-    p.tickets[index] = 0;
-    return true;
-  }
-
-  HS_DEVICE Usage usage(int i) const { return {state[i] % kMarked}; }
-  HS_DEVICE int worth(int i) const { return state[i] & kKept ? kWorthLevels : usage(i).worth(); }
 
   // For the whole workgroup. There are enough: each column either pins a slot or needs one.
-  HS_DEVICE void choose_evicted(int needed) {
+  HS_DEVICE void choose(int needed) {
     HS_UNROLL
-    for (int i = 0; i < kOwnSlots; ++i) {
+    for (int i = 0; i * kThreads < kWorthLevels; ++i) {
+      if (strided(i) < kWorthLevels) s.idle_slots[strided(i)] = 0;
+    }
+    HS_UNROLL
+    for (int i = 0; i < kOwnWords; ++i) s.worths[own_word(i)] = words[i];
+    barrier();
+    if (needed == 0) return;
+    HS_UNROLL
+    for (int i = 0; i < kOwnPlaces; ++i) {
       if (worth(i) < kWorthLevels) lds_add(&s.idle_slots[worth(i)], 1);
     }
     barrier();
-    const int cutoff = find_cutoff(s.idle_slots, needed);
-    uint32_t own = 0;  // (below the cutoff, at it)
+    list(needed, find_cutoff(s.idle_slots, needed));
+    barrier();
+    taken_end = turn_of(place_of(needed - 1)) + 1;
+  }
+
+  HS_DEVICE uint32_t place_of(uint32_t miss) const { return s.places[miss]; }
+  HS_DEVICE bool is_taken(uint32_t place) const { return turn_of(place) < taken_end; }
+  HS_DEVICE bool is_pinned(uint32_t place) const { return worth_at(place) & kKept; }
+
+ private:
+  static HS_DEVICE int own_word(int i) { return thread_index() * kOwnWords + i; }
+  static HS_DEVICE bool has_word(int i) {
+    return kOwnWords * kThreads == kWindowWords || own_word(i) < kWindowWords;
+  }
+
+  HS_DEVICE int worth(int i) const { return words[i / 4] >> i % 4 * 8 & 0xff; }
+  HS_DEVICE uint32_t worth_at(uint32_t place) const {
+    return s.worths[place / 4] >> place % 4 * 8 & 0xff;
+  }
+  HS_DEVICE uint32_t turn_of(uint32_t place) const { return pack(place, worth_at(place)); }
+
+  // The top bit of each byte whose worth is below `level`.
+  static HS_DEVICE uint32_t below(uint32_t word, int level) {
+    return ~(word + (0x80 - level) * kEachByte) & 0x80 * kEachByte;
+  }
+
+  HS_DEVICE void list(int needed, int cutoff) {
+    uint32_t lower[kOwnWords], level[kOwnWords], own = 0;  // below the cutoff, and at it
     HS_UNROLL
-    for (int i = 0; i < kOwnSlots; ++i) own += pack(worth(i) < cutoff, worth(i) == cutoff);
+    for (int i = 0; i < kOwnWords; ++i) {
+      lower[i] = below(words[i], cutoff);
+      level[i] = below(words[i], cutoff + 1) ^ lower[i];
+      own += pack(popcount(lower[i]), popcount(level[i]));
+    }
     const uint32_t begun = s.scan.begin(own);
     barrier();
     const auto [before, total] = s.scan.finish(begun);
-    int below = low_of(before), at = low_of(total) + high_of(before);
-    HS_UNROLL
-    for (int i = 0; i < kOwnSlots; ++i) {
-      const int miss = worth(i) < cutoff ? below++ : worth(i) == cutoff ? at++ : needed;
-      if (miss < needed) s.evicted[miss] = strided(i);
-    }
+    hand_out(lower, low_of(before), needed);
+    hand_out(level, low_of(total) + high_of(before), needed);
   }
 
-  // For the whole workgroup.
-  HS_DEVICE void commit(uint32_t misses) const {
-    age_window();
-    if (thread_index() == 0) report(misses);
-    if (misses == 0) return;
-    barrier();
-    for (uint32_t miss = thread_index(); miss < misses; miss += kThreads) assign(miss);
-    barrier();
-    answer_misses();
-  }
-
-  // The rows are read again, because all of a thread's would not fit its registers.
-  HS_DEVICE void age_window() const {
+  HS_DEVICE void hand_out(const uint32_t (&chosen)[kOwnWords], int miss, int needed) {
     HS_UNROLL
-    for (int first = 0; first < kOwnSlots; first += kPart) {
-      uint32_t row[kPart], tenant[kPart];
-      read_part(first, row, tenant);
-      HS_UNROLL
-      for (int i = 0; i < kPart; ++i) {
-        if (first + i >= kOwnSlots || !has_slot(first + i)) continue;
-        const bool was_used = state[first + i] & (kMarked | kKept);
-        t.usage[row[i]] = usage(first + i).after_step(was_used).bits;
-        if (was_used) t.tenants[row[i]] = Tenant{tenant[i] & ~kPin}.with_mark(false);
+    for (int i = 0; i < kOwnWords; ++i) {
+      for (uint32_t left = chosen[i]; (left != 0) & (miss < needed); left &= left - 1) {
+        s.places[miss++] = 4 * own_word(i) + popcount(~left & (left - 1)) / 8;
       }
     }
   }
 
+  Lds& s;
+  uint32_t words[kOwnWords];
+  uint32_t taken_end = 0;  // of the turns
+};
+static_assert(sizeof(Evictions::Lds) <= 64 * 1024, "gfx942's LDS");
+
+// A cached request's tables and results, once its evictions are known. No word has two writers.
+class Commit {
+ public:
+  HS_DEVICE Commit(const VerifyParams& params, const Evictions& evictions, int request,
+                   Window window)
+      : p(params.step),
+        t(params.tables),
+        evictions(evictions),
+        index(group_index().y),
+        request(request),
+        rows(as_base(t.slot_rows[request])),
+        window(window) {}
+
+  // This thread's jobs are first, first + stride, ...
+  HS_DEVICE void run(uint32_t misses, uint32_t first, uint32_t stride) const {
+    uint32_t job = first;
+    for (; job < kSlots; job += stride) age(job);
+    if (misses == 0) return;
+    for (job -= kSlots; job < kColumns; job += stride) answer(job);
+    for (job -= kColumns; job < misses; job += stride) assign(job);
+  }
+
+  HS_DEVICE int32_t row_of(uint32_t miss) const { return rows[slot_of(miss)]; }
+
+ private:
+  HS_DEVICE uint32_t slot_of(uint32_t miss) const {
+    return window.slot_at(evictions.place_of(miss));
+  }
+
+  HS_DEVICE void age(uint32_t place) const {
+    if (evictions.is_taken(place)) return;
+    const int32_t row = rows[window.slot_at(place)];
+    const Tenant tenant = t.tenants[row];
+    const bool was_used = evictions.is_pinned(place) | tenant.is_marked();
+    t.usage[row] = Usage{t.usage[row]}.after_step(was_used).bits;
+    if (tenant.is_marked()) t.tenants[row] = tenant.with_mark(false);
+  }
+
+  // The map's entry leads to the same slot before and after assign() has replaced it.
+  HS_DEVICE void answer(uint32_t column) const {
+    int32_t& result = p.selected_rows[index][column];
+    if (result >= kNoRow) return;
+    const uint32_t entry = load_now(&t.map[pending(result)]);
+    result = rows[entry < kListed ? entry : slot_of(entry - kListed)];
+  }
+
   HS_DEVICE void assign(uint32_t miss) const {
-    const uint32_t slot = window.slot_at(s.evicted[miss]), evicted = rows[slot];
+    const uint32_t slot = slot_of(miss), row = rows[slot];
     const uint32_t position = p.plan.device_rows[index][miss];
     t.map[map_index(t.map_pages[request][position / kMapPage], position)] = slot;
-    t.tenants[evicted] = Tenant::of(position);
-    t.usage[evicted] = Usage::kOneUse;
-    p.plan.device_rows[index][miss] = evicted;
-  }
-
-  // In stages and without a branch around a load, so that a thread's loads overlap.
-  HS_DEVICE void answer_misses() const {
-    constexpr int kOwn = (kColumns + kThreads - 1) / kThreads;
-    int32_t* const answers = as_base(p.selected_rows[index]);
-    uint32_t found[kOwn], missed = 0;
-    HS_UNROLL
-    for (int i = 0; i < kOwn; ++i) found[i] = answers[strided(i) < kColumns ? strided(i) : 0];
-    HS_UNROLL
-    for (int i = 0; i < kOwn; ++i) {
-      const bool is_pending = (int32_t(found[i]) < kNoRow) & (strided(i) < kColumns);
-      missed |= is_pending << i;
-      found[i] = load_now(&t.map[is_pending ? pending(found[i]) : 0]);
-    }
-    HS_UNROLL
-    for (int i = 0; i < kOwn; ++i) found[i] = load_now(&rows[missed >> i & 1 ? found[i] : 0]);
-    HS_UNROLL
-    for (int i = 0; i < kOwn; ++i) {
-      if (missed >> i & 1) answers[strided(i)] = found[i];
-    }
-  }
-
-  HS_DEVICE void report(int misses) const {
-    listed = 0;
-    p.plan.counts[index] = misses;
-    if (!p.counters || misses == 0) return;
-    count(&p.counters[0], -misses);
-    count(&p.counters[1], misses);
+    t.tenants[row] = Tenant::of(position);
+    t.usage[row] = Usage::kOneUse;
+    p.plan.device_rows[index][miss] = row;
   }
 
   const Step& p;
   const PagedTables& t;
-  PlaceLds& s;
+  const Evictions& evictions;
   const int index, request;
-  uint32_t& listed;  // the number of misses
   const int32_t* const rows;
   const Window window;
-  uint32_t state[kOwnSlots];
 };
 
-HS_KERNEL(kLookUpThreads) look_up_kernel(const VerifyParams params) { LookUp(params).run(); }
+// For one wave of each workgroup, behind a barrier that every thread reached with the handover in
+// its registers. So the last to come here may clear it, and the ticket needs no ordering.
+HS_DEVICE void close_handover(const VerifyParams& params, int index, int misses) {
+  const Step& p = params.step;
+  const uint32_t ticket = lane_index() == 0 ? add_one(&p.tickets[index]) : 0;
+  if (broadcast(ticket, 0) + 1 != p.groups_per_request) return;
+  auto* const pins = reinterpret_cast<uint32_t*>(params.handover.pins[index]);
+  for (int word = lane_index(); word < kWindowWords; word += kWaveSize) pins[word] = 0;
+  if (lane_index() != 0) return;
+  p.tickets[index] = params.handover.misses[index] = 0;
+  p.plan.counts[index] = misses;
+  if (!p.counters || misses == 0) return;
+  count(&p.counters[0], -misses);
+  count(&p.counters[1], misses);
+}
+
+// At small batches the first waves copy, and the last half commit.
+constexpr int kIdlestWave = kThreads / kWaveSize / 3;
+
+HS_KERNEL(kLookUpThreads) look_up_kernel(const VerifyParams params) {
+  if (group_index().x < kColumnGroups) return LookUp(params).run();
+  note_worth(params);
+}
 
 HS_KERNEL(kThreads) place_kernel(const VerifyParams params) {
   const Step& p = params.step;
-  const int index = group_index().y, request = p.requests[index];
-  const int settled = p.lengths[index * kDrafts] - 1;
-  if (index < load_or(p.real_batch, p.batch)) {
-    const int size = params.tables.sizes[request];
-    if (size <= settled) return Place(params, request, size, settled).run();
+  const int index = group_index().y, groups = p.groups_per_request;
+  const uint32_t first = interleaved_thread(group_index().x, groups), stride = groups * kThreads;
+
+  // All that the first host loads depend on comes in one trip to memory, needed or not.
+  Pieces<1> early(p.pools, first, stride);
+  const int64_t* const host_rows = p.plan.host_rows[index];
+  uint32_t first_row = load_now(&host_rows[early.entry(0) < kColumns ? early.entry(0) : 0]);
+  uint32_t misses = load_now(&params.handover.misses[index]);
+  Evictions evictions(params.handover, index);
+  const int request = p.requests[index], settled = p.lengths[index * kDrafts] - 1;
+  const bool is_real = index < load_or(p.real_batch, p.batch);
+  uint32_t size = load_now(&params.tables.sizes[is_real ? request : 0]);
+  await_load(misses);
+
+  // They cross the link while the slots that will take them are chosen.
+  const bool copies = p.pools.host != nullptr && early.remain(misses);
+  if (copies) early.load(misses, [&](int) { return int32_t(first_row); });
+  if (!is_real | (int(size) > settled)) {
+    if (first == 0) p.plan.counts[index] = 0;
+    return;
   }
-  if (group_index().x == 0 && thread_index() == 0) p.plan.counts[index] = 0;
+  evictions.choose(misses);
+
+  // From the last wave down, because the first ones are waiting for the host.
+  const Commit commit(params, evictions, request, Window(size, settled));
+  commit.run(misses, stride - 1 - first, stride);
+  if (wave_index() == kIdlestWave) close_handover(params, index, misses);
+  if (!copies) return;
+  const auto device_row = [&](int miss) { return commit.row_of(miss); };
+  early.store(misses, device_row);
+  Pieces<4>(p.pools, first + stride, stride)
+      .move_remaining(misses, [&](int miss) { return host_rows[miss]; }, device_row);
 }
 
 static int launch_verify(const VerifyParams& p, void* stream) {
   const int batch = p.step.batch;
-  const int status =
-      launch<look_up_kernel>({kDrafts * kGroupsPerDraft, batch}, kLookUpThreads, stream, p);
-  if (status != 0 || !p.misses) return status;
-  const Grid groups{int(p.step.groups_per_request), batch};
-  return launch<place_kernel, PlaceLds>(groups, kThreads, stream, p);
+  const bool may_miss = p.handover.misses != nullptr;
+  const Grid lookers{kColumnGroups + (may_miss ? kWindowGroups : 0), batch};
+  const int status = launch<look_up_kernel>(lookers, kLookUpThreads, stream, p);
+  if (status != 0 || !may_miss) return status;
+  const Grid placers{int(p.step.groups_per_request), batch};
+  return launch<place_kernel, Evictions::Lds>(placers, kThreads, stream, p);
 }
 
 }  // namespace hisparse

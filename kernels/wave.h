@@ -11,7 +11,7 @@
 //   lds<T>()                  the workgroup's one uninitialised T
 //   lds_or(), lds_add()       atomic within the workgroup
 //   count()                   relaxed atomic add across the device
-//   add_one(), exchange()     relaxed atomics across the device that return the word's last value
+//   add_one(), raise_to()     relaxed atomics across the device that return the word's last value
 //   take_ticket()             atomic increment that acquires and releases across the device
 //   load_now()                a load that the compiler may not put off until its value is needed
 //   as_base()                 a device address unchanged, so that indexing it takes one instruction
@@ -249,7 +249,9 @@ inline void await_load(uint32_t&) {}
 inline uint32_t take_ticket(uint32_t* counter) { return (*counter)++; }
 inline void count(int64_t* counter, int amount) { *counter += amount; }
 inline uint32_t add_one(uint32_t* word) { return (*word)++; }
-inline uint32_t exchange(uint32_t* word, uint32_t value) { return std::exchange(*word, value); }
+inline uint32_t raise_to(uint32_t* word, uint32_t least) {
+  return std::exchange(*word, *word < least ? least : *word);
+}
 
 inline uint32_t shuffle_up(uint32_t value, int by) {
   const int lane = thread_index() % kWaveSize;
@@ -312,7 +314,7 @@ HS_DEVICE int leading_zeros(uint32_t bits) { return __clz(bits); }
 HS_DEVICE uint32_t lds_or(uint32_t* word, uint32_t bits) { return atomicOr(word, bits); }
 HS_DEVICE uint32_t lds_add(uint32_t* word, uint32_t by) { return atomicAdd(word, by); }
 HS_DEVICE uint32_t add_one(uint32_t* word) { return atomicAdd(word, 1u); }
-HS_DEVICE uint32_t exchange(uint32_t* word, uint32_t value) { return atomicExch(word, value); }
+HS_DEVICE uint32_t raise_to(uint32_t* word, uint32_t least) { return atomicMax(word, least); }
 
 HS_DEVICE void count(int64_t* counter, int amount) {
   atomicAdd(reinterpret_cast<unsigned long long*>(counter),

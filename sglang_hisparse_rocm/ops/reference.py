@@ -199,12 +199,7 @@ def _update_paged(
 
 
 def verify(
-    selection: Selection,
-    layer: PagedLayer,
-    pools: Pools,
-    outputs: Outputs,
-    threads: int,
-    listed: list[list[int]],
+    selection: Selection, layer: PagedLayer, pools: Pools, outputs: Outputs, listed: list[list[int]]
 ) -> None:
     """For `DraftSwapIn`. A request's misses may be in any order, and `listed` has the kernel's."""
     batch, drafts, _ = selection.positions.shape
@@ -226,9 +221,7 @@ def verify(
         fetches: list[tuple[int, int]] = []
         if size <= settled:
             earlier = {position for position in wanted if position < settled}
-            slot_of, fetches = _update_for_drafts(
-                layer, request, earlier, settled, threads, listed[index]
-            )
+            slot_of, fetches = _update_for_drafts(layer, request, earlier, settled, listed[index])
             slot_of |= {settled + draft: size + draft for draft in range(drafts)}
         answers[index][is_valid] = torch.tensor(
             [rows[slot_of[p]] if p in slot_of else -1 for p in positions[is_valid].tolist()],
@@ -247,7 +240,7 @@ def verify(
 
 
 def _update_for_drafts(
-    layer: PagedLayer, request: int, wanted: set[int], settled: int, threads: int, order: list[int]
+    layer: PagedLayer, request: int, wanted: set[int], settled: int, order: list[int]
 ) -> _Placed:
     """Make resident all of `wanted` that is on the host. It searches the whole cache."""
     size = int(layer.sizes[request])
@@ -263,7 +256,7 @@ def _update_for_drafts(
     window = _runs(size, layer.window, start)
     usage = [_Usage.decode(stored[slot]) for slot in window]
     is_hit = [held[slot] in wanted for slot in window]
-    evicted = [window[place] for place in _evict(usage, is_hit, len(missing), threads)]
+    evicted = [window[place] for place in _evict(usage, is_hit, len(missing), threads=1)]
     for slot in slot_of.values():
         marked[slot] = 1
     for slot, before in zip(window, usage, strict=True):

@@ -16,10 +16,16 @@ from sglang_hisparse_rocm.ops.swap_in import Outputs, Pools, Selection, StepFiel
 from sglang_hisparse_rocm.ops.transfer import Transfer
 
 
+class HandoverFields(Struct):
+    misses: Address
+    worths: Table
+    pins: Table
+
+
 class VerifyParams(Struct):
     step: StepFields
     tables: PagedFields
-    misses: Address
+    handover: HandoverFields
 
 
 class BindDraftsParams(Struct):
@@ -62,6 +68,10 @@ class DraftSwapIn:
         library = load(tables.target, tables.layers.layout, tables.top_k, drafts, self.window)
         self._entry = library.entry("verify", VerifyParams)
         self._misses = tables.sizes.new_zeros(most_requests)
+        padded = -(-self.window // 4) * 4  # the second launch reads whole words
+        self._by_slot = tables.sizes.new_zeros((2, most_requests, padded), dtype=torch.uint8)
+        worths, pins = (Table.of(each, torch.uint8) for each in self._by_slot)
+        self._handover = HandoverFields(misses=self._misses.data_ptr(), worths=worths, pins=pins)
 
     def __call__(
         self, layer: int, selection: Selection, pools: Pools, outputs: Outputs, all_whole: bool
@@ -78,10 +88,10 @@ class DraftSwapIn:
             )
         if batch > len(self._misses) or pools.layout != tables.layers.layout:
             raise ValueError(f"Built for {len(self._misses)} requests and {tables.layers.layout}")
-        fields, misses = tables.fields(layer), 0 if all_whole else self._misses.data_ptr()
+        fields, handover = tables.fields(layer), HandoverFields() if all_whole else self._handover
 
         def launch(step: StepFields) -> None:
-            params = VerifyParams(step=step, tables=fields, misses=misses)
+            params = VerifyParams(step=step, tables=fields, handover=handover)
             self._entry.launch(params, tables.layers.device)
 
         columns = self.drafts * tables.top_k

@@ -26,6 +26,7 @@ KERNEL(atomics) {
   barrier();
   rows[1][thread_index()] = atomicAdd(&sum, rows[0][thread_index()]);
   rows[2][thread_index()] = atomicAdd(&rows[3][rows[0][thread_index()] % 2], 1);
+  atomicMax(&rows[5][rows[0][thread_index()] % 2], thread_index() % 3 == 0 ? 1u << 31 : 7u);
   barrier();
   rows[4][thread_index()] = sum;
 }

@@ -93,10 +93,11 @@ def test_lanes_exchange_values_as_the_guide_says(small):
 
 
 def test_atomics_take_effect_one_after_another(small):
-    amounts, before, drawn, counts, total, *_ = small("atomics")
+    amounts, before, drawn, counts, total, greatest, *_ = small("atomics")
     order = before.argsort()
     assert np.array_equal(before[order], amounts[order].cumsum() - amounts[order])
     assert set(total) == {amounts.sum()}
+    assert greatest[:2].tolist() == [1 << 31] * 2
     for parity in (0, 1):
         assert sorted(drawn[amounts % 2 == parity]) == list(range(counts[parity]))
 

@@ -7,7 +7,7 @@ import torch
 from kernel_cases import POISON, moved, whole
 from paged_cases import ANCHORS, AT_FLOOR, OWNERS, REQUESTS, PagedCase
 
-from sglang_hisparse_rocm.ops import jit, reference, shapes, swap_in
+from sglang_hisparse_rocm.ops import jit, reference, swap_in
 from sglang_hisparse_rocm.ops.paged import WHOLE
 from sglang_hisparse_rocm.ops.swap_in import Outputs, Plan, Selection
 from sglang_hisparse_rocm.ops.verify import DraftSwapIn
@@ -19,6 +19,8 @@ class VerifyCase(PagedCase):
     def __init__(self, shape, drafts, seed, target, device, floors):
         self.drafts = drafts
         super().__init__(shape, seed, target, device, floors)
+        for maps in (self.expected["maps"], self.tables.maps):
+            maps &= (1 << 31) - 1  # a stale entry can be any slot, but no slot is negative
         self.swap_in = DraftSwapIn(self.tables, drafts, REQUESTS + 1)
 
     def layer(self, layer):
@@ -99,7 +101,6 @@ def check_verify(shape, drafts, seed, target=None, device="cpu", steps=6, floors
     target = target or jit.target_of(torch.device(device))
     case = VerifyCase(shape, drafts, seed, target, device, floors)
     tables, counters = case.tables, moved(case.counters, device)
-    threads = shapes.swap_in_threads(target, case.swap_in.window)
     for step in range(steps):
         card = tables.target = replace(target, compute_units=[target.compute_units, 3][step % 2])
         case.next_step()
@@ -123,7 +124,7 @@ def check_verify(shape, drafts, seed, target=None, device="cpu", steps=6, floors
             ]
             outputs = Outputs(expected_rows, expected_plan, case.counters, tickets)
             pools = case.expected_pools[anchor]
-            reference.verify(selection, case.layer(anchor), pools, outputs, threads, listed)
+            reference.verify(selection, case.layer(anchor), pools, outputs, listed)
             for layer in (layer for layer, own in enumerate(ANCHORS) if own == anchor):
                 if layer != anchor:
                     swap_in.replay(plan, case.pools[layer], given.real_batch, card)

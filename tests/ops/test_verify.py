@@ -28,7 +28,7 @@ def test_several_waves_match_the_reference():
 
 def test_a_row_that_is_not_pinned_is_caught(tmp_path, monkeypatch):
     monkeypatch.setenv("TVM_FFI_CACHE_DIR", str(tmp_path))
-    target = Target(kernels=planted(tmp_path, "look_up.h", "is_in_window ? bits", "false ? bits"))
+    target = Target(kernels=planted(tmp_path, "look_up.h", "[place] = kKept", "[place] = 0"))
     monkeypatch.setattr(PagedCase, "WILD_SHARE", 0)
     with pytest.raises(AssertionError, match="differ in step"):
         check_verify(TIGHT, 3, 0, target, steps=12)

@@ -114,7 +114,7 @@ _LOGIC = {
 _ORDERS = {"eq": op.eq, "lt": op.lt, "le": op.le, "gt": op.gt, "ge": op.ge}
 _DWORDS = {"dword": 4, **{f"dwordx{count}": 4 * count for count in (2, 3, 4, 8, 16)}}
 _ATOMICS = {"add": op.add, "sub": op.sub, "and": op.and_, "or": op.or_, "xor": op.xor}
-_GLOBAL_ATOMICS = {**_ATOMICS, "swap": lambda old, new: new}
+_GLOBAL_ATOMICS = {**_ATOMICS, "swap": lambda old, new: new, "umax": max}
 _EARLIER_LANES = _ones(LANES)
 _U2, _U3 = "u32 u32", "u32 u32 u32"
 
