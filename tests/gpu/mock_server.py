@@ -4,6 +4,7 @@ It stands in for a GPU server, so that their own logic can be tested. It imports
 """
 
 import argparse
+import gc
 import json
 import os
 import subprocess
@@ -112,6 +113,7 @@ class Handler(BaseHTTPRequestHandler):
             "/pause_generation": unpaused.clear,
             "/continue_generation": unpaused.set,
             "/abort_request": lambda: state.update(aborts=state["aborts"] + 1),
+            "/freeze_gc": gc.freeze,
             "/flush_cache": histories.clear,
         }[self.path.partition("?")[0]]()
         return self.reply([])

@@ -36,7 +36,7 @@ from sglang_hisparse_rocm.errors import HiSparseError
 
 AnyTrial = Trial | StreamTrial | TurnsTrial
 
-ROUNDS, STREAM_ROUNDS, GROWING_ROUNDS = 11, 4, 2
+ROUNDS, STREAM_ROUNDS, GROWING_ROUNDS = 11, 6, 2
 _WARM_UP_BATCH = 2
 # GiB of GPU and host memory that the random model takes: in its largest stage, and in two as one.
 _ONE_STAGE, _TWO_STAGES = (72, 90), (130, 110)
@@ -136,8 +136,7 @@ class _Run:
         self._say("warming up")
         self._each(trials, lambda trial: trial.settle())
         self._each(trials, lambda trial: trial.finish())
-        for server in self._servers:
-            server.mark_warm()
+        self._each(trials, lambda trial: trial.server.mark_warm())
 
     def _take_turns(self, servers: Sequence[Server], workload: Workload) -> None:
         trials = list[AnyTrial]()

@@ -61,6 +61,8 @@ class Server(process.ServerProcess):
 
     def mark_warm(self) -> None:
         """From now on a hang is told from compiling, and need not hold up the other servers."""
+        # SGLang asks itself for this too, but without a warm-up its port may not be open yet.
+        client.call(f"{self.url}/freeze_gc", {})
         if self.model.is_random:
             self._patience_s = _WARM_RANDOM_PATIENCE_S
 
