@@ -23,6 +23,7 @@ MODELS = {
     "shared-index": {"indexer_types": ["full", "shared", "full", "shared"]},
     "with-draft": {"num_nextn_predict_layers": 1},
 }
+MODELS["with-good-draft"] = MODELS["with-draft"] | {"winners": None}
 MODELS["with-poor-draft"] = MODELS["shared-index"] | MODELS["with-draft"] | {"winners": 32}
 
 COMMON = model.BARE_SERVER | {
@@ -80,7 +81,7 @@ CHURNING = (
     ONE_GRAPH | _hisparse(host_to_device_ratio=4) | {"--max-total-tokens": loads.CHURN_POOL_TOKENS}
 )
 CHURN = functools.partial(loads.churn, waves=6)
-DRAFTED_CHURN = functools.partial(loads.churn, waves=3, stretch=2)
+DRAFTED_CHURN = functools.partial(loads.churn, waves=3, stretch=4)
 # Two ranks on one card wait for each other's time slices.
 BRIEF_CHURN = functools.partial(loads.churn, waves=1)
 # A decode server's requests must last while the prefill server works on the next ones.
@@ -257,9 +258,9 @@ LAUNCHES = {
 _DRAFTING_PAIR = functools.partial(Pair, prefill_flags=SPACIOUS | THREE_DRAFTS)
 # As (the kind of launch, the model, the flags with HiSparse and without, the drafts, the load).
 _SPECULATING = {
-    "often": (Launch, "with-draft", BF16 | CAPPED, BF16, FOUR_DRAFTS, TOKENS_ONLY),
+    "often": (Launch, "with-good-draft", BF16 | CAPPED, BF16, FOUR_DRAFTS, TOKENS_ONLY),
     "seldom": (Launch, "with-poor-draft", BF16 | CAPPED, BF16, FOUR_DRAFTS, TOKENS_ONLY),
-    "churn": (Launch, "with-draft", CHURNING, SPACIOUS, THREE_DRAFTS, DRAFTED_CHURN),
+    "churn": (Launch, "with-good-draft", CHURNING, SPACIOUS, THREE_DRAFTS, DRAFTED_CHURN),
     "prefix": (Launch, "with-poor-draft", CACHING, CACHING_DENSE, THREE_DRAFTS, loads.converse),
     "pair": (_DRAFTING_PAIR, "with-draft", CHURNING, SPACIOUS, THREE_DRAFTS, SLOW_CHURN),
 }

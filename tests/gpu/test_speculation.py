@@ -47,7 +47,7 @@ def test_drafts_were_accepted_as_often_as_the_name_says(servers, name, capsys):
     accepted = (loads.NEW_TOKENS - 1) * len(steps) / sum(steps)
     with capsys.disabled():
         print(f"\n{name}: {accepted:.2f} tokens a step")
-    assert accepted > 1 and (accepted > 1.15) == name.endswith("often")
+    assert accepted > 1.5 if name.endswith("often") else 1 < accepted < 1.15
 
 
 @each_beside_dense(*CROWDED)

@@ -28,7 +28,7 @@ from sglang_hisparse_rocm.bench.server.random_weights import (
 HEADS, LATENT, NOPE, ROPE, VALUE = 16, 512, 192, 64, 256
 INDEX_HEADS, INDEX_DIM = 32, 128
 _COMMON_VARIANCE = 0.85  # of an embedding; with it, about one selected row in eight is a miss
-_BRANCH_GAIN = 0.02
+_BRANCH_GAIN, _LAST_TOKEN_GAIN = 0.02, 10
 
 CONFIG: dict[str, Any] = SHARED_CONFIG | {
     "architectures": ["GlmMoeDsaForCausalLM"],
@@ -51,11 +51,12 @@ CONFIG: dict[str, Any] = SHARED_CONFIG | {
 
 
 def write_checkpoint(
-    folder: Path, layers: int, steady: bool = False, winners: int = 4, **settings: Any
+    folder: Path, layers: int, steady: bool = False, winners: int | None = 4, **settings: Any
 ) -> None:
     """`settings` go into config.json. A `steady` model's selections overlap from step to step.
 
     With a draft layer only `winners` tokens can win, which sets how often a random draft is right.
+    With None any can, and the draft is mostly right.
     """
     config = CONFIG | {"num_hidden_layers": layers, "first_k_dense_replace": layers} | settings
     with seeded():
@@ -65,16 +66,27 @@ def write_checkpoint(
     save(folder, config, weights)
 
 
-def _weights(config: dict[str, Any], layers: int, winners: int) -> Weights:
+def _weights(config: dict[str, Any], layers: int, winners: int | None) -> Weights:
     weights = ends()
     for layer, kind in enumerate(config.get("indexer_types", ["full"] * layers)):
         parts = _attention(indexed=kind == "full") | under("mlp", mlp(HIDDEN))
         weights |= under(f"model.layers.{layer}", parts)
     if config.get("num_nextn_predict_layers"):
         weights |= under(f"model.layers.{layers}", _draft_layer())
-        directions = projection(HIDDEN, winners // 2)
-        weights["lm_head.weight"].zero_()[2 : 2 + winners] = torch.cat([directions, -directions])
+        if winners is None:
+            _follow_the_last_token(weights, weights[f"model.layers.{layers}.eh_proj.weight"])
+        else:
+            directions = projection(HIDDEN, winners // 2)
+            weights["lm_head.weight"].zero_()[2 : 2 + winners] = torch.cat(
+                [directions, -directions]
+            )
     return weights
+
+
+def _follow_the_last_token(weights: Weights, draft_input: torch.Tensor) -> None:
+    """Its embedding outweighs the layers in both models, so they agree but for close calls."""
+    weights["model.embed_tokens.weight"] *= _LAST_TOKEN_GAIN
+    draft_input[:, :HIDDEN] = _LAST_TOKEN_GAIN * torch.eye(HIDDEN)
 
 
 def _steady_the_selections(weights: Weights) -> None:
