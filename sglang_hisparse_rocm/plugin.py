@@ -33,6 +33,7 @@ FEATURES = (
     Feature("whole_graphs", "no replays while every request is whole"),
     Feature("batch_size", "batch size written only when it changes"),
     Feature("new_slots", "new KV's slots translated once a step"),
+    Feature("prefill_slots", "a prefill's selections translated in one pass"),
     Feature("early_decode", "decode while the prompt is copied to the host"),
     Feature("long_requests", "requests longer than the GPU pool"),
     Feature("prefix_cache", "prefix cache in host memory"),

@@ -1,4 +1,4 @@
-"""Translates the slots of a decode step's new KV once, where stock does it in every layer.
+"""Translates the slots of a forward's new KV once, where stock does it in every layer.
 
 A translation lasts as long as the forward context in which it was made. SGLang opens one for each
 run of the model, warm-ups and captures included, so every graph holds its own translation.
@@ -21,10 +21,13 @@ Translate = Callable[[Any, torch.Tensor], torch.Tensor]
 
 
 class Forward:
-    """One run of the model on a batch that decodes or verifies."""
+    """One run of the model."""
 
     def __init__(self, batch: Any) -> None:
         self.batch = batch
+        self._is_prefill = not (
+            batch.forward_mode.is_decode() or batch.forward_mode.is_target_verify()
+        )
         # The logical slots are kept too, so that no other tensor can come to have their id.
         self._known: dict[tuple[int, int, bool], tuple[torch.Tensor, torch.Tensor]] = {}
 
@@ -33,8 +36,11 @@ class Forward:
         return any(slots is batch.out_cache_loc for batch in (self.batch, *halves))
 
     def translated(self, translate: Translate, pool: Any, slots: torch.Tensor) -> torch.Tensor:
+        is_captured = torch.cuda.is_current_stream_capturing()
+        if is_captured and self._is_prefill:  # whose graph is in pieces, each with its own memory
+            return translate(pool, slots)
         # A result from outside a capture would be a constant in the graph.
-        key = id(pool), id(slots), torch.cuda.is_current_stream_capturing()
+        key = id(pool), id(slots), is_captured
         if key not in self._known:
             self._known[key] = slots, translate(pool, slots)
         return self._known[key][1]
@@ -58,8 +64,7 @@ def follow_forward(original: Callable[..., Any], ctx: Any, *, forward_batch: Any
 
 @contextlib.contextmanager
 def _as_one_forward(context: Any, batch: Any) -> Iterator[None]:
-    mode = batch.forward_mode
-    outer = _forward.set(Forward(batch) if mode.is_decode() or mode.is_target_verify() else None)
+    outer = _forward.set(Forward(batch))
     try:
         with context:
             yield

@@ -45,6 +45,7 @@ BUILDS = {
     "fetch, V4": source("fetch.cu", V4_PACKED),
     "backup": source("backup.cu", V4_PACKED),
     "transfer": source("transfer.cu", V4_PACKED),
+    "translate": source("translate.cu"),
     "bind": source("bind.cu"),
 }
 

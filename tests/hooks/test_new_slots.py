@@ -44,7 +44,7 @@ def forward(pool, batch=None, **backend):
     return forward_context(context, forward_batch=batch)
 
 
-@pytest.mark.parametrize("mode", ["DECODE", "TARGET_VERIFY"])
+@pytest.mark.parametrize("mode", ["DECODE", "EXTEND", "TARGET_VERIFY"])
 def test_every_layer_writes_to_the_device_slots_after_one_translation(
     pool, slots, monkeypatch, mode
 ):
@@ -84,6 +84,13 @@ def test_a_capture_does_not_use_a_translation_from_before_it(pool, slots, monkey
         assert translate(slots) is translate(slots) is not before
 
 
+def test_a_prefills_capture_keeps_none(pool, slots, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    with forward(pool, batch_of(slots, "EXTEND")):
+        translate = pool.translate_loc_to_hisparse_device
+        assert translate(slots) is not translate(slots)
+
+
 def test_each_half_of_an_overlapped_batch_keeps_its_own(pool, slots):
     halves, given = [batch_of(slots[:2]), batch_of(slots[2:])], []
     with forward(pool, batch_of(slots, halves=halves)):
@@ -97,7 +104,7 @@ def test_each_half_of_an_overlapped_batch_keeps_its_own(pool, slots):
 
 @pytest.mark.parametrize("mode", ["DECODE", "EXTEND", "TARGET_VERIFY"])
 def test_nothing_else_is_kept(pool, slots, mode):
-    other = slots if mode == "EXTEND" else slots.clone()
+    other = slots.clone()
     with forward(pool, batch_of(slots)), forward(pool, batch_of(slots, mode)):
         for first in (70, 71):
             other[0] = first
