@@ -14,9 +14,10 @@ static_assert(kSlots >= kColumns, "the window has a slot for every row that the 
 // What the first launch leaves for the second, by request. A byte stands for a slot of the window.
 struct Handover {
   uint32_t* misses;       // their number; zero between swap-ins, and null if every request is whole
+  uint32_t* sizes;        // of the cache; zero for padding and whole requests
   Table<uint8_t> worths;  // before this step
   Table<uint8_t> pins;    // kKept if a draft reads the slot; zero between swap-ins
-  HS_FIELDS(misses, worths, pins)
+  HS_FIELDS(misses, sizes, worths, pins)
 };
 constexpr int kWindowWords = (kSlots + 3) / 4;
 constexpr uint32_t kKept = kWorthLevels;  // a bit above every worth

@@ -96,15 +96,16 @@ class LookUp {
 };
 
 // The second launch rewrites the usage while some of its workgroups are still choosing by it.
-HS_DEVICE void note_worth(const VerifyParams& params) {
+HS_DEVICE void note_window(const VerifyParams& params) {
   const Step& p = params.step;
   const PagedTables& t = params.tables;
   const int index = group_index().y, request = p.requests[index];
   const int settled = p.lengths[index * kDrafts] - 1;
   const uint32_t place = (group_index().x - kColumnGroups) * kLookUpThreads + thread_index();
-  if (index >= load_or(p.real_batch, p.batch) || place >= 4 * kWindowWords) return;
-  const int size = t.sizes[request];
-  if (size > settled) return;
+  const int size = index < load_or(p.real_batch, p.batch) ? t.sizes[request] : INT32_MAX;
+  const bool is_cached = size <= settled;
+  if (place == 0) params.handover.sizes[index] = is_cached ? size : 0;
+  if (!is_cached || place >= 4 * kWindowWords) return;
   uint32_t worth = kKept;
   if (place < kSlots) {
     const int32_t row = t.slot_rows[request][Window(size, settled).slot_at(place)];

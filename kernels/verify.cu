@@ -39,6 +39,11 @@ class Evictions {
     }
   }
 
+  HS_DEVICE void await() {
+    HS_UNROLL
+    for (uint32_t& word : words) await_load(word);
+  }
+
   // For the whole workgroup. There are enough: each column either pins a slot or needs one.
   HS_DEVICE void choose(int needed) {
     HS_UNROLL
@@ -194,7 +199,7 @@ constexpr int kIdlestWave = kThreads / kWaveSize / 3;
 
 HS_KERNEL(kLookUpThreads) look_up_kernel(const VerifyParams params) {
   if (group_index().x < kColumnGroups) return LookUp(params).run();
-  note_worth(params);
+  note_window(params);
 }
 
 HS_KERNEL(kThreads) place_kernel(const VerifyParams params) {
@@ -207,16 +212,19 @@ HS_KERNEL(kThreads) place_kernel(const VerifyParams params) {
   const int64_t* const host_rows = p.plan.host_rows[index];
   uint32_t first_row = load_now(&host_rows[early.entry(0) < kColumns ? early.entry(0) : 0]);
   uint32_t misses = load_now(&params.handover.misses[index]);
+  uint32_t size = load_now(&params.handover.sizes[index]);
   Evictions evictions(params.handover, index);
   const int request = p.requests[index], settled = p.lengths[index * kDrafts] - 1;
-  const bool is_real = index < load_or(p.real_batch, p.batch);
-  uint32_t size = load_now(&params.tables.sizes[is_real ? request : 0]);
+  // A wait for any of these after the host loads would be a wait for the host too.
   await_load(misses);
+  await_load(first_row);
+  await_load(size);
+  evictions.await();
 
-  // They cross the link while the slots that will take them are chosen.
+  // The first loads cross the link while the slots that will take them are chosen.
   const bool copies = p.pools.host != nullptr && early.remain(misses);
   if (copies) early.load(misses, [&](int) { return int32_t(first_row); });
-  if (!is_real | (int(size) > settled)) {
+  if (size == 0) {
     if (first == 0) p.plan.counts[index] = 0;
     return;
   }

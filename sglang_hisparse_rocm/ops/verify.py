@@ -18,6 +18,7 @@ from sglang_hisparse_rocm.ops.transfer import Transfer
 
 class HandoverFields(Struct):
     misses: Address
+    sizes: Address
     worths: Table
     pins: Table
 
@@ -67,11 +68,13 @@ class DraftSwapIn:
         self.window = max(tables.window, drafts * tables.top_k)
         library = load(tables.target, tables.layers.layout, tables.top_k, drafts, self.window)
         self._entry = library.entry("verify", VerifyParams)
-        self._misses = tables.sizes.new_zeros(most_requests)
+        self._misses, self._sizes = tables.sizes.new_zeros(2, most_requests)
         padded = -(-self.window // 4) * 4  # the second launch reads whole words
         self._by_slot = tables.sizes.new_zeros((2, most_requests, padded), dtype=torch.uint8)
         worths, pins = (Table.of(each, torch.uint8) for each in self._by_slot)
-        self._handover = HandoverFields(misses=self._misses.data_ptr(), worths=worths, pins=pins)
+        self._handover = HandoverFields(
+            misses=self._misses.data_ptr(), sizes=self._sizes.data_ptr(), worths=worths, pins=pins
+        )
 
     def __call__(
         self, layer: int, selection: Selection, pools: Pools, outputs: Outputs, all_whole: bool

@@ -176,3 +176,13 @@ def test_host_code_builds_where_the_cpp_compiler_is_hipcc(tmp_path):
         env={"CXX": str(compiler), "TVM_FFI_CACHE_DIR": str(tmp_path)},
     )
     assert run.stdout.split() == ["0", "-1", "1"], run.stderr
+
+
+@every_architecture
+@pytest.mark.parametrize("name", ["verify", "verify, at the limits"])
+def test_place_chooses_its_slots_without_waiting_for_the_host(arch, name):
+    (place,) = (kernel for kernel in built(name, arch) if kernel.name == "place")
+    texts = [instruction.text for instruction in place.instructions]
+    first = next(n for n, text in enumerate(texts) if re.fullmatch(r"\w+_load_dwordx4 .* nt", text))
+    last = max(n for n, text in enumerate(texts) if text == "s_barrier")
+    assert first < last and not [text for text in texts[first:last] if "vmcnt" in text]
