@@ -1,5 +1,6 @@
 """The benchmark of whole servers: its launches on real SGLang, the rest on a mock server."""
 
+import collections
 import contextlib
 import itertools
 import json
@@ -21,7 +22,15 @@ from safetensors.torch import load_file
 from support import MODELS
 
 from sglang_hisparse_rocm.bench import parts
-from sglang_hisparse_rocm.bench.server import batch, model, process, random_model, regimes, run
+from sglang_hisparse_rocm.bench.server import (
+    batch,
+    model,
+    process,
+    random_model,
+    regimes,
+    run,
+    trial,
+)
 from sglang_hisparse_rocm.bench.server.figures import Figures
 from sglang_hisparse_rocm.cli import main
 
@@ -107,10 +116,10 @@ def test_a_roomy_machine_starts_each_server_once(bench, monkeypatch):
 def test_each_scheduler_has_its_turn_on_the_same_core(bench, monkeypatch):
     placed, in_turn, take_turn = {}, [], run.Trial.take_turn
 
-    def watched(trial):
-        (own,) = trial.server.schedulers()
+    def watched(self):
+        (own,) = self.server.schedulers()
         in_turn.append((placed[own], [cores for pid, cores in placed.items() if pid != own]))
-        take_turn(trial)
+        take_turn(self)
 
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(16)))
     monkeypatch.setattr(os, "sched_setaffinity", placed.__setitem__)
@@ -166,7 +175,23 @@ def test_conversations_report_what_each_server_reused(bench, tmp_path):
         assert set(rows[regime, "stock"]["over_off"]) == {"turn_ms", "turns_per_s"}
     turns = rows["turns", "plugin-cached"]
     assert turns["conversations"] * turns["prompt_tokens"] >= 3 * turns["pool_tokens"]
-    assert all(rows["unshared", kind]["over_off"] for kind in ("plugin", "plugin-cached"))
+    assert rows["unshared", "plugin"]["over_off"] is None
+    assert rows["unshared", "plugin-cached"]["over_off"]["step_ms"]
+
+
+def test_the_cache_is_timed_over_several_batches_that_share_nothing(bench, monkeypatch):
+    sent = collections.defaultdict(list)
+
+    def watched(url, prompts, temperature):
+        sent[url] += map(tuple, prompts)
+        return batch.Batch(url, prompts, temperature)
+
+    monkeypatch.setattr(trial, "Batch", watched)
+    _, cached = json.loads(bench("--json", "--regime", "unshared").stdout)["server"]
+    assert cached["rounds"] == cached["batches"] * run.ROUNDS > run.ROUNDS
+    without_cache, with_cache = sent.values()
+    assert without_cache == with_cache
+    assert len(set(with_cache)) == len(with_cache) > cached["batches"] * cached["batch"]
 
 
 def test_ratios_are_taken_round_by_round():

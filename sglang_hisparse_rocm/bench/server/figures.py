@@ -14,7 +14,7 @@ class Figures(NamedTuple):
     overall: dict[str, Any]
 
     def row(self, off: Figures | None) -> dict[str, Any]:
-        """`off` is HiSparse off under the same workload, with the same pool."""
+        """`off` lacks what is measured, HiSparse or its cache, and has the same load and pool."""
         spreads = {key: spread(samples) for key, samples in self.by_round.items()}
         rounds = max(map(len, self.by_round.values()))
         return {"rounds": rounds} | spreads | {"over_off": self._over(off)} | self.overall

@@ -20,6 +20,7 @@ _PROMPT_TOKENS, _AT_TOP_K = 16000, 2048
 _STREAM_PROMPT_TOKENS = 5000  # longer ones would make the stream a measure of prefill alone
 _STREAM_CLIENTS, _STREAM_REQUESTS = 8, 20
 _PROMPTS_IN_POOL, _POOLS_OF_HISTORY = 4, 3
+_UNSHARED_BATCHES = 6  # one round varies by more than the cache costs
 _PAGE = 256  # every model's page size divides it
 _SPARE_ENTRIES = 64  # the page beside a hot buffer
 
@@ -33,6 +34,13 @@ class Workload:
 
     def __str__(self) -> str:
         return f"batch {self.batch}"
+
+
+@dataclass(frozen=True)
+class Batches(Workload):
+    """One batch after another, for more rounds than a request lasts."""
+
+    batches: int
 
 
 @dataclass(frozen=True)
@@ -90,7 +98,7 @@ class Setup:
 @dataclass(frozen=True)
 class Regime:
     name: str
-    setups: tuple[Setup, ...]  # the first has HiSparse off
+    setups: tuple[Setup, ...]  # ratios are taken to the first
     workloads: tuple[Workload, ...]
 
 
@@ -144,11 +152,11 @@ def _with_prefixes(prompt: int) -> Stage:
     hits = Turns(1, prompt, 3, added_tokens=prompt // 10, new_tokens=1, grows=False)
     histories = math.ceil(_POOLS_OF_HISTORY * pool / prompt)
     turns = Turns(2, prompt, histories, added_tokens=prompt // 64, new_tokens=16, grows=True)
+    unshared = Batches(_PROMPTS_IN_POOL, prompt, _UNSHARED_BATCHES)
     return (
         Regime("hit", (off, stock, cached), (hits,)),
         Regime("turns", (off, stock, cached), (turns,)),
-        # Last, so that every new page has to be evicted from a full cache.
-        Regime("unshared", (off, plugin, cached), (Workload(_PROMPTS_IN_POOL, prompt),)),
+        Regime("unshared", (plugin, cached), (unshared,)),  # last, so that the cache is full
     )
 
 

@@ -11,7 +11,7 @@ import tempfile
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import psutil
 import torch
@@ -21,6 +21,7 @@ from sglang_hisparse_rocm.bench.server.cores import SharedCore
 from sglang_hisparse_rocm.bench.server.figures import Figures
 from sglang_hisparse_rocm.bench.server.model import Model
 from sglang_hisparse_rocm.bench.server.regimes import (
+    Batches,
     RandomModel,
     Regime,
     Setup,
@@ -35,6 +36,7 @@ from sglang_hisparse_rocm.bench.server.turns import TurnsTrial
 from sglang_hisparse_rocm.errors import HiSparseError
 
 AnyTrial = Trial | StreamTrial | TurnsTrial
+_Trial = TypeVar("_Trial", bound=AnyTrial)
 
 ROUNDS, STREAM_ROUNDS, GROWING_ROUNDS = 11, 6, 2
 _WARM_UP_BATCH = 2
@@ -151,8 +153,11 @@ class _Run:
                 else:
                     trials.append(Trial(server, workload))
                 trials[-1].settle()
-        for _ in range(_rounds_of(workload)):
-            self._each(trials, self._take_turn)
+        for number in range(workload.batches if isinstance(workload, Batches) else 1):
+            if number:
+                self._each([trial for trial in trials if isinstance(trial, Trial)], Trial.renew)
+            for _ in range(_rounds_of(workload)):
+                self._each(trials, self._take_turn)
         self._each(trials, lambda t: self._say(f"{workload}: {t.server.setup} {t.summary()}"))
         self._each(trials, lambda trial: trial.finish())
 
@@ -161,7 +166,7 @@ class _Run:
         self._figures[trial.server.setup, trial.workload] = trial.figures()
         self.save()
 
-    def _each(self, trials: Sequence[AnyTrial], step: Callable[[AnyTrial], None]) -> None:
+    def _each(self, trials: Sequence[_Trial], step: Callable[[_Trial], None]) -> None:
         for trial in trials:
             if trial.server in self._servers:
                 self._core.give_to(trial.server)

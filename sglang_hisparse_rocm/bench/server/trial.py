@@ -95,11 +95,8 @@ class Trial:
         self.server, self.workload, self.paces = server, workload, list[Pace]()
         self._gpu_step_ms = list[float]()
         self._before = server.rows_counted()
-        prompts = server.model.prompts(workload)
         self._tokens_a_step = ACCEPTED if server.setup.speculates else 1
-        # The number accepted is set, so drafts are verified in the cheapest way.
-        temperature = 0 if server.setup.speculates else server.model.temperature
-        self._batch = Batch(server.url, prompts, temperature)
+        self._send()
 
     def settle(self) -> None:
         batch = self._batch
@@ -129,6 +126,12 @@ class Trial:
         client.call(f"{self.server.url}/abort_request", {"abort_all": True})
         self.server.wait_until(self._batch.has_ended, "the end of its requests")
 
+    def renew(self) -> None:
+        """Other requests take the place of these."""
+        self.finish()
+        self._send()
+        self.settle()
+
     def figures(self) -> Figures:
         first_token_ms = self._batch.first_token_ms()
         running, counts = len(first_token_ms), self.server.setup.runs_plugin
@@ -153,6 +156,13 @@ class Trial:
     def summary(self) -> str:
         step_ms = statistics.median(pace.step_ms for pace in self.paces)
         return f"runs {len(self._batch.running)}, {step_ms:.2f} ms a step"
+
+    def _send(self) -> None:
+        server = self.server
+        prompts = server.model.prompts(self.workload, variant=len(self.paces))
+        # The number accepted is set, so drafts are verified in the cheapest way.
+        temperature = 0 if server.setup.speculates else server.model.temperature
+        self._batch = Batch(server.url, prompts, temperature)
 
     def _work_at_rest(self) -> tuple[float, float]:
         """A pause is acknowledged before the scheduler has heard of it."""
