@@ -194,6 +194,14 @@ def test_the_cache_is_timed_over_several_batches_that_share_nothing(bench, monke
     assert len(set(with_cache)) == len(with_cache) > cached["batches"] * cached["batch"]
 
 
+def test_two_runs_never_choose_the_same_port(monkeypatch):
+    monkeypatch.setattr(process, "_ports", itertools.cycle(process._PORTS))  # as in a new run
+    script = f"from {process.__name__} import free_port; print(*(free_port() for _ in range(20)))"
+    ours = {process.free_port() for _ in range(20)}
+    theirs = set(map(int, subprocess.check_output([sys.executable, "-c", script]).split()))
+    assert len(ours | theirs) == 40
+
+
 def test_ratios_are_taken_round_by_round():
     off, plugin = (Figures({"step_ms": ms}, {}) for ms in ([4, 8, 5], [5, 10, 6.25, 99]))
     assert plugin.row(off)["over_off"] == {"step_ms": {"median": 1.25, "q1": 1.25, "q3": 1.25}}

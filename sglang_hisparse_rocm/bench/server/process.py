@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import os
-import random
 import re
 import secrets
 import signal
@@ -39,15 +39,25 @@ _END_WITH_US = 'exec 3<&0; (read _ <&3; kill -s KILL 0) & exec "$@" </dev/null 3
 # Below the ephemeral range, which the servers' own connections draw on while they start. SGLang
 # derives ports from those that it is given, so each is followed by a gap.
 _PORTS = range(22000, 32000, 20)
-# Runs that start together must not walk the same ports: a server binds its own only a minute later.
-_ports = itertools.cycle(random.sample(_PORTS, len(_PORTS)))
+_ports = itertools.cycle(_PORTS)
 
 
 def free_port() -> int:
     for port in itertools.islice(_ports, len(_PORTS)):
         with contextlib.suppress(OSError), socket.create_server((HOST, port)):
+            _claim(port)
             return port
     raise OSError(f"No port from {_PORTS.start} to {_PORTS.stop} is free on {HOST}.")
+
+
+@functools.cache
+def _claim(port: int) -> socket.socket:
+    """Keeps runs on other cards away, since a server binds its port only a minute later."""
+    with contextlib.ExitStack() as unless_bound:
+        claim = unless_bound.enter_context(socket.socket(socket.AF_UNIX))
+        claim.bind(f"\0hisparse-rocm-port-{port}")  # an abstract name, which ends with this process
+        unless_bound.pop_all()
+    return claim
 
 
 class ServerProcess:
