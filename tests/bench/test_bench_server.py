@@ -182,9 +182,9 @@ def test_conversations_report_what_each_server_reused(bench, tmp_path):
 def test_the_cache_is_timed_over_several_batches_that_share_nothing(bench, monkeypatch):
     sent = collections.defaultdict(list)
 
-    def watched(url, prompts, temperature):
+    def watched(url, prompts, *rest):
         sent[url] += map(tuple, prompts)
-        return batch.Batch(url, prompts, temperature)
+        return batch.Batch(url, prompts, *rest)
 
     monkeypatch.setattr(trial, "Batch", watched)
     _, cached = json.loads(bench("--json", "--regime", "unshared").stdout)["server"]
@@ -192,6 +192,15 @@ def test_the_cache_is_timed_over_several_batches_that_share_nothing(bench, monke
     without_cache, with_cache = sent.values()
     assert without_cache == with_cache
     assert len(set(with_cache)) == len(with_cache) > cached["batches"] * cached["batch"]
+
+
+def test_a_speculating_step_is_timed_with_all_its_forwards_and_tokens(bench):
+    rows = json.loads(bench("--json", "--regime", "eagle").stdout)["server"]
+    assert [row["gpu_step_ms"]["median"] for row in rows] == [6, 12, 12] * 2
+    for row in rows:
+        assert row["running"] == row["batch"] and row["rounds"] == run.ROUNDS
+        longest = row["prompt_tokens"] + regimes.ACCEPTED * regimes.MOST_STEPS
+        assert row["batch"] * longest <= row["pool_tokens"]
 
 
 def test_two_runs_never_choose_the_same_port(monkeypatch):
@@ -263,6 +272,7 @@ def test_sglang_accepts_every_launch(sglang_loaded, tmp_path, monkeypatch, name)
     for setup in setups_of(regimes.stages(served.geometry) + speculating):
         arguments = resolved(check_argv(served.arguments(setup), served.env(setup)))
         assert (arguments.speculative_algorithm == "EAGLE") == setup.speculates
+        assert arguments.stream_interval == batch.STEPS_AN_EVENT * (3 if setup.speculates else 1)
         assert arguments.enable_hisparse == setup.has_hisparse
         assert arguments.disable_radix_cache != setup.caches_prefixes
         assert arguments.random_seed == (0 if served.is_random else 7)

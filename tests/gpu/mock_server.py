@@ -19,6 +19,7 @@ parser = argparse.ArgumentParser(allow_abbrev=False)
 for flag in ("--port", "--max-total-tokens", "--stream-interval"):
     parser.add_argument(flag, type=int)
 parser.add_argument("--host")
+parser.add_argument("--speculative-algorithm")
 parser.add_argument("--enable-hisparse", action="store_true")
 parser.add_argument("--disable-radix-cache", action="store_true")
 parser.add_argument("--fault", default="")
@@ -96,7 +97,11 @@ class Handler(BaseHTTPRequestHandler):
         counters['sglang:cuda_graph_passes_total{mode="prefill_none"}'] = 3
         if os.environ.get("SGLANG_ENABLE_METRICS_DEVICE_TIMER"):
             seconds = "sglang:forward_execution_seconds_total"
-            counters[seconds + '{category="decode"}'] = GPU_STEP_S * (1 + args.enable_hisparse)
+            speculating = ("eagle_draft", "target_verify", "eagle_draft_extend")
+            for kind in speculating if args.speculative_algorithm else ("decode",):
+                counters[f'{seconds}{{category="{kind}"}}'] = GPU_STEP_S * (
+                    1 + args.enable_hisparse
+                )
             counters[seconds + '{category="extend"}'] = 1
         return self.reply(f"{name} {count * steps}\n" for name, count in counters.items())
 

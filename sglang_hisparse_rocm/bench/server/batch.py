@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from sglang_hisparse_rocm.bench.server import client
-from sglang_hisparse_rocm.bench.server.regimes import NEW_TOKENS
+from sglang_hisparse_rocm.bench.server.regimes import MOST_STEPS
 from sglang_hisparse_rocm.errors import HiSparseError
 
 # An event for every token would make the HTTP process the slowest part of a small model's server.
@@ -44,9 +44,12 @@ class _Stream:
 class Batch:
     """Sends its requests at once. The questions below never wait."""
 
-    def __init__(self, url: str, prompts: Sequence[list[int]], temperature: float) -> None:
-        sampling = {"temperature": temperature, "max_new_tokens": NEW_TOKENS, "ignore_eos": True}
-        self._url, self._sent = url, time.perf_counter()
+    def __init__(
+        self, url: str, prompts: Sequence[list[int]], temperature: float, tokens_a_step: int = 1
+    ) -> None:
+        wanted = MOST_STEPS * tokens_a_step
+        sampling = {"temperature": temperature, "max_new_tokens": wanted, "ignore_eos": True}
+        self._url, self._tokens_a_step, self._sent = url, tokens_a_step, time.perf_counter()
         self._streams = [_Stream() for _ in prompts]
         for stream, prompt in zip(self._streams, prompts, strict=True):
             body = {"input_ids": prompt, "sampling_params": sampling}
@@ -77,11 +80,11 @@ class Batch:
     def first_token_ms(self) -> list[float]:
         return [1000 * (stream.events[0].time - self._sent) for stream in self.running]
 
-    def pace(self, start: float, tokens_a_step: int = 1) -> Pace:
+    def pace(self, start: float) -> Pace:
         """Of the turn that began at `start`. Its first event only starts the clock."""
         spans = [stream.since(start)[:EVENTS_A_TURN] for stream in self.running]
         rates = [(s[-1].tokens - s[0].tokens) / (s[-1].time - s[0].time) for s in spans]
-        return Pace(1000 * tokens_a_step / statistics.median(rates), sum(rates))
+        return Pace(1000 * self._tokens_a_step / statistics.median(rates), sum(rates))
 
     def _read(self, stream: _Stream, body: dict[str, Any]) -> None:
         try:

@@ -15,6 +15,7 @@ from sglang_hisparse_rocm.errors import HiSparseError
 
 _TIMEOUT_S = 3600  # a backstop: callers watch the server, and kill one that hangs
 _OWN_LABELS = ("layer", "pool", "direction")
+_IN_A_STEP = ("decode", "eagle_draft", "target_verify", "eagle_draft_extend")  # kinds of forward
 
 
 def call(url: str, body: Any = None, stream: bool = False) -> requests.Response:
@@ -48,7 +49,7 @@ def decode_work(url: str) -> tuple[float, float]:
     for name, labels, value in _samples(url):
         if name == "sglang:cuda_graph_passes_total" and labels["mode"].startswith("decode"):
             steps += value
-        elif name == "sglang:forward_execution_seconds_total" and labels["category"] == "decode":
+        elif name == "sglang:forward_execution_seconds_total" and labels["category"] in _IN_A_STEP:
             seconds += value
     return steps, seconds
 

@@ -54,16 +54,12 @@ _SIDE_BY_SIDE = {
     "--chunked-prefill-size": 4096,  # each server keeps the memory of its largest prefill
 }
 _DEVICE_TIMER = {"SGLANG_ENABLE_METRICS_DEVICE_TIMER": "1"}
-_MEASURED_BY = {
-    "--max-running-requests": max(regimes.BATCHES),
-    "--stream-interval": STEPS_AN_EVENT,
-    "--log-level": "info",
-}
+_MEASURED_BY = {"--max-running-requests": max(regimes.BATCHES), "--log-level": "info"}
 _NOT_THE_OPERATORS = {
     *_MEASURED_BY,
     *("--model", "--model-path", "--max-total-tokens", "--enable-hisparse", "--hisparse-config"),
     *("--host", "--port", "--nccl-port", "--dist-init-addr", "--nnodes", "--disaggregation-mode"),
-    *("--api-key", "--admin-api-key"),
+    *("--api-key", "--admin-api-key", "--stream-interval"),
 }
 
 
@@ -138,7 +134,8 @@ class Model:
         own = {"--model-path": self.folder, "--max-total-tokens": self.total_tokens(setup)}
         if setup.speculates:
             own |= EAGLE | ({"--model-path": self.folder / _WITH_DRAFT} if self.is_random else {})
-        return [*words(defaults), *self.flags, *words(own | _MEASURED_BY | self._hisparse(setup))]
+        own |= _MEASURED_BY | {"--stream-interval": STEPS_AN_EVENT * setup.tokens_a_step}
+        return [*words(defaults), *self.flags, *words(own | self._hisparse(setup))]
 
     def env(self, setup: Setup) -> dict[str, str]:
         threads = {"OMP_NUM_THREADS": "1"} if self.is_random else {}

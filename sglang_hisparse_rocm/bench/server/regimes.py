@@ -14,7 +14,7 @@ OFF, STOCK, FIXED, PLUGIN = "off", "stock", "plugin-fixed", "plugin"
 OFF_CACHED, CACHED = "off-cached", "plugin-cached"  # with the radix cache on
 DRAFT_TOKENS, ACCEPTED = 4, 3  # in each step of a server that speculates
 BATCHES = (1, 8, 32)
-NEW_TOKENS = 768  # more than a request gets to before it is aborted
+MOST_STEPS = 768  # more than a request gets to before it is aborted
 
 _PROMPT_TOKENS, _AT_TOP_K = 16000, 2048
 _STREAM_PROMPT_TOKENS = 5000  # longer ones would make the stream a measure of prefill alone
@@ -91,6 +91,10 @@ class Setup:
         return self.kind in (OFF_CACHED, CACHED)
 
     @property
+    def tokens_a_step(self) -> int:
+        return ACCEPTED if self.speculates else 1
+
+    @property
     def host_to_device_ratio(self) -> int:
         return math.ceil(self.all_kv / self.pool)
 
@@ -116,9 +120,9 @@ def stages(model: Geometry, names: Collection[str] = (), roomy: bool = False) ->
     prompt = _PROMPT_TOKENS * model.index_topk * model.compress_ratio // _AT_TOP_K
     workloads, most = tuple(Workload(batch, prompt) for batch in BATCHES), max(BATCHES)
     floor = (buffer_entries(model) + _SPARE_ENTRIES) * model.compress_ratio
-    all_kv = _paged(most * (prompt + NEW_TOKENS + _PAGE), 2 * _PAGE)
+    all_kv = _paged(most * (prompt + MOST_STEPS + _PAGE), 2 * _PAGE)
     # Admission wants room for the next prompt, and for all that the running requests may decode.
-    smallest = _paged(most * (floor + NEW_TOKENS) + prompt, _PAGE)
+    smallest = _paged(most * (floor + MOST_STEPS) + prompt, _PAGE)
 
     def setups(pool: int, *kinds: str) -> tuple[Setup, ...]:
         return tuple(Setup(kind, pool, all_kv) for kind in kinds)
@@ -138,13 +142,15 @@ def stages(model: Geometry, names: Collection[str] = (), roomy: bool = False) ->
     every.append(() if model.is_v4 else _with_prefixes(prompt))
     if "eagle" in names and not model.is_v4:
         speculating = tuple(replace(setup, speculates=True) for setup in fits.setups)
-        every.append((Regime("eagle", speculating, workloads),))
+        shorter = prompt - (ACCEPTED - 1) * MOST_STEPS  # so that longer outputs fit the same pool
+        loads = tuple(Workload(batch, shorter) for batch in BATCHES)
+        every.append((Regime("eagle", speculating, loads),))
     chosen = (tuple(r for r in stage if not names or r.name in names) for stage in every)
     return tuple(filter(None, chosen))
 
 
 def _with_prefixes(prompt: int) -> Stage:
-    pool = _paged(_PROMPTS_IN_POOL * (prompt + NEW_TOKENS + _PAGE), _PAGE)
+    pool = _paged(_PROMPTS_IN_POOL * (prompt + MOST_STEPS + _PAGE), _PAGE)
     off, stock, plugin, cached = (
         Setup(kind, pool, (_POOLS_OF_HISTORY + 1) * pool)
         for kind in (OFF_CACHED, STOCK, PLUGIN, CACHED)

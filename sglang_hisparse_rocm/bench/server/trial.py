@@ -14,7 +14,7 @@ from sglang_hisparse_rocm.bench.server import client, process
 from sglang_hisparse_rocm.bench.server import model as models
 from sglang_hisparse_rocm.bench.server.batch import Batch, Pace
 from sglang_hisparse_rocm.bench.server.figures import Figures, spread
-from sglang_hisparse_rocm.bench.server.regimes import ACCEPTED, Setup, Workload
+from sglang_hisparse_rocm.bench.server.regimes import Setup, Workload
 from sglang_hisparse_rocm.errors import HiSparseError
 
 _PATIENCE_S = 3600  # a large model's weights, and its kernels on a cold cache
@@ -95,7 +95,6 @@ class Trial:
         self.server, self.workload, self.paces = server, workload, list[Pace]()
         self._gpu_step_ms = list[float]()
         self._before = server.rows_counted()
-        self._tokens_a_step = ACCEPTED if server.setup.speculates else 1
         self._send()
 
     def settle(self) -> None:
@@ -112,7 +111,7 @@ class Trial:
         self._wait_until(lambda: batch.has_had_a_turn(start) or batch.has_shrunk(), "a turn's end")
         self._pause()
         if not batch.has_shrunk():
-            self.paces.append(batch.pace(start, self._tokens_a_step))
+            self.paces.append(batch.pace(start))
             self._after = self.server.rows_counted()
             before, self._work = self._work, self._work_at_rest()
             steps, seconds = (b - a for a, b in zip(before, self._work, strict=True))
@@ -162,7 +161,7 @@ class Trial:
         prompts = server.model.prompts(self.workload, variant=len(self.paces))
         # The number accepted is set, so drafts are verified in the cheapest way.
         temperature = 0 if server.setup.speculates else server.model.temperature
-        self._batch = Batch(server.url, prompts, temperature)
+        self._batch = Batch(server.url, prompts, temperature, server.setup.tokens_a_step)
 
     def _work_at_rest(self) -> tuple[float, float]:
         """A pause is acknowledged before the scheduler has heard of it."""
