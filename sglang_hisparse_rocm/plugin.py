@@ -43,6 +43,7 @@ FEATURES = (
     Feature("logprobs", "requested token logprobs"),
     Feature("telemetry", "hit rates in the log and in Prometheus"),
     _backport("fused_kv_write"),
+    _backport("v4_prefill"),
     _backport("v4_transfer"),
     _backport("v4_usage"),
     _backport("indexer_budget"),

@@ -94,6 +94,44 @@ def test_v4_copies_partial_pages_with_a_kernel_that_takes_rocms_tensors(new_rig)
     assert any(call.args[0] == "transfer.cu" for call in load.mock_calls) == rejects_rocm
 
 
+def entries_gathered_by_v4s_prefill(rig, req, choose):
+    """As two layers of a forward would list them. `choose` picks our method or stock's."""
+    from sglang.srt.layers.attention.dsv4.sparse_prefill_utils import SparsePrefillChunkCache
+    from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
+
+    from sglang_hisparse_rocm.compat.release import row_of
+
+    length, page = len(req.origin_input_ids), rig.shape.page_tokens
+    chunk = object.__new__(SparsePrefillChunkCache)
+    vars(chunk).update(num_reqs=1, num_qo_tokens=1, max_seq_len=length, compressed={})
+    tensors = {"seq_lens": [length], "query_start_loc": [0, 1], "swa_offsets": [0, 0]}
+    for name, values in (tensors | {"swa_token_ids": []}).items():
+        setattr(chunk, name, torch.tensor(values, dtype=torch.int32, device=rig.device))
+    pages = rig.request_pool.req_to_token[row_of(req), :length:page][None] // page
+    backend = SimpleNamespace(token_to_kv_pool=rig.allocator.get_kvcache())
+    with forward_context(ForwardContext(attn_backend=backend)):
+        for _ in range(2):
+            if hasattr(chunk, "ensure_c4"):
+                choose(SparsePrefillChunkCache.ensure_c4)(chunk, pages, page // 4)
+                slots = chunk.c4_flat_token_ids
+            else:
+                gather = choose(SparsePrefillChunkCache.ensure_compressed)
+                slots = gather(chunk, 4, pages, page // 4).flat_token_ids
+    return rig.contents.read(rig.coordinator.mem_pool_device.kv_buffer[0], slots[: length // 4])
+
+
+@pytest.mark.parametrize("is_stock", [False, True])
+def test_v4s_sparse_prefill_reads_the_prompts_own_entries(new_rig, is_stock):
+    with new_rig(kind="v4", buffer=128, pool_size=1024, stock=is_stock) as rig:
+        # This takes logical pages alone, so the next prompt's differ from its device pages.
+        rig.receive(rig.new_request(700))
+        rig.prefill(req := rig.new_request(1000), 512)
+        rig.prefill(req, 488)
+        own = rig.contents.expected(int(req.rid), 0, torch.arange(250, device=rig.device))
+        assert torch.equal(entries_gathered_by_v4s_prefill(rig, req, lambda ours: ours), own)
+        assert not torch.equal(entries_gathered_by_v4s_prefill(rig, req, stock), own)
+
+
 def test_the_budget_counts_the_index_keys_of_host_tokens(sglang_loaded):
     from sglang.srt.configs.model_config import ModelConfig
     from sglang.srt.model_executor.pool_configurator import DefaultPoolConfigurator

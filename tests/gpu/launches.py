@@ -197,6 +197,16 @@ V4_BUFFER = loads.BUFFER // random_v4.SPARSE
 V4_ROOMY = V4 | hisparse_flags(top_k=512, device_buffer_size=V4_BUFFER)
 V4_FIXED = V4 | hisparse_flags(top_k=512, device_buffer_size=V4_BUFFER, **fixed_buffers(V4_BUFFER))
 V4_ENV = {f"SGLANG_OPT_USE_TILELANG_MHC_{half}": "0" for half in ("PRE", "POST")}
+# Six prompts, of which three fit. They arrive and end together, so every step has the same batch.
+V4_CROWD = functools.partial(loads.fill, requests=6)
+V4_SPACIOUS = V4 | {
+    "--max-total-tokens": 40 * loads.BUFFER,
+    "--chunked-prefill-size": loads.BUFFER,
+}
+V4_CROWDED = V4_SPACIOUS | hisparse_flags(
+    top_k=512, device_buffer_size=V4_BUFFER, host_to_device_ratio=4
+)
+V4_PAGED = V4_ENV | model.V4_PAGED_PREFILL
 
 LAUNCHES = {
     "v4": Launch("v4", V4_FIXED, PLUGIN | V4_ENV, TOKENS_ONLY),
@@ -204,6 +214,10 @@ LAUNCHES = {
     "v4-dense": Launch("v4", V4, STOCK | V4_ENV, TOKENS_ONLY),
     "v4-pair": Pair("v4", V4_FIXED, PLUGIN | V4_ENV, pair_loads.one_at_a_time, prefill_flags=V4),
     "v4-pair-dense": Pair("v4", V4, STOCK | V4_ENV, pair_loads.one_at_a_time, prefill_flags=V4),
+    "v4-crowded": Launch("v4", V4_CROWDED, PLUGIN | V4_ENV, V4_CROWD),
+    "v4-crowded-dense": Launch("v4", V4_SPACIOUS, STOCK | V4_ENV, V4_CROWD),
+    "v4-paged": Launch("v4", V4_CROWDED, PLUGIN | V4_PAGED, V4_CROWD),
+    "v4-paged-dense": Launch("v4", V4_SPACIOUS, STOCK | V4_PAGED, V4_CROWD),
     "planned": Planned("plain", attention_flags("bfloat16"), PLUGIN, loads.fill),
     "bf16": Launch("plain", BF16 | FIXED, PLUGIN),
     "bf16-dense": Launch("plain", BF16, STOCK),

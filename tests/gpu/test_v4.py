@@ -22,3 +22,13 @@ def test_only_fixed_buffers_fetch_and_every_page_comes_back(servers, name):
     metrics = results(servers[name])["metrics"]
     assert (sum(metrics["fetched_rows_total"].values()) > 1000) == (name != "v4-roomy")
     assert_pools_whole(metrics)
+
+
+@comparing(*(case(kind, "v4-{}", "v4-{}-dense") for kind in ("crowded", "paged")))
+def test_nothing_changes_once_device_pages_are_reused(servers, name, reference):
+    """With CUDA's sparse prefill, and with the paged one that ROCm has."""
+    ours, dense = results(servers[name]), results(servers[reference])
+    assert_same(ours["answers"], dense["answers"], ["tokens", "logprobs"])
+    assert ours["metrics"]["resizes_total"]["shrink"] >= 2
+    assert min(ours["metrics"]["fetched_rows_total"].values()) > 1000
+    assert_pools_whole(ours["metrics"])

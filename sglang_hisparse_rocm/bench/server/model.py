@@ -24,6 +24,8 @@ from sglang_hisparse_rocm.layout.geometry import Geometry, load_geometry
 LAUNCHER = (sys.executable, "-m", "sglang.launch_server")
 # Sparse attention for short prompts too, as under HiSparse.
 SPARSE_PREFILL = {"SGLANG_DSA_PREFILL_DENSE_ATTN_KV_LEN_THRESHOLD": "0"}
+# ROCm's only way. With CUDA's default, stock HiSparse reads wrong rows, or past its pool.
+V4_PAGED_PREFILL = {"SGLANG_OPT_FLASHMLA_SPARSE_PREFILL": "0"}
 # A server that takes token ids, starts quickly, and needs no optional kernel library.
 BARE_SERVER: dict[str, Any] = {
     "--skip-tokenizer-init": None,
@@ -141,7 +143,8 @@ class Model:
         threads = {"OMP_NUM_THREADS": "1"} if self.is_random else {}
         plugin = {switch.VARIABLE: "on" if setup.runs_plugin else "off"}
         acceptance = _SET_ACCEPTANCE if setup.speculates else {}
-        return SPARSE_PREFILL | _DEVICE_TIMER | threads | plugin | acceptance
+        prefill = V4_PAGED_PREFILL if self.geometry.is_v4 else SPARSE_PREFILL
+        return prefill | _DEVICE_TIMER | threads | plugin | acceptance
 
     def total_tokens(self, setup: Setup) -> int:
         """SGLang's figure is the GPU pool, except under DeepSeek-V4, where it is the host's."""
