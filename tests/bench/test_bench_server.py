@@ -198,7 +198,7 @@ def test_a_speculating_step_is_timed_with_all_its_forwards_and_tokens(bench):
     rows = json.loads(bench("--json", "--regime", "eagle").stdout)["server"]
     assert [row["gpu_step_ms"]["median"] for row in rows] == [6, 12, 12] * 2
     for row in rows:
-        assert row["running"] == row["batch"] and row["rounds"] == run.ROUNDS
+        assert row["running"] == row["batch"] and row["rounds"] == row["batches"] * run.ROUNDS
         longest = row["prompt_tokens"] + regimes.ACCEPTED * regimes.MOST_STEPS
         assert row["batch"] * longest <= row["pool_tokens"]
 

@@ -21,6 +21,7 @@ _STREAM_PROMPT_TOKENS = 5000  # longer ones would make the stream a measure of p
 _STREAM_CLIENTS, _STREAM_REQUESTS = 8, 20
 _PROMPTS_IN_POOL, _POOLS_OF_HISTORY = 4, 3
 _UNSHARED_BATCHES = 6  # one round varies by more than the cache costs
+_SMALL_BATCHES = 3  # their speculating steps follow the host, whose speed varies
 _PAGE = 256  # every model's page size divides it
 _SPARE_ENTRIES = 64  # the page beside a hot buffer
 
@@ -143,7 +144,7 @@ def stages(model: Geometry, names: Collection[str] = (), roomy: bool = False) ->
     if "eagle" in names and not model.is_v4:
         speculating = tuple(replace(setup, speculates=True) for setup in fits.setups)
         shorter = prompt - (ACCEPTED - 1) * MOST_STEPS  # so that longer outputs fit the same pool
-        loads = tuple(Workload(batch, shorter) for batch in BATCHES)
+        loads = tuple(Batches(n, shorter, 1 if n == most else _SMALL_BATCHES) for n in BATCHES)
         every.append((Regime("eagle", speculating, loads),))
     chosen = (tuple(r for r in stage if not names or r.name in names) for stage in every)
     return tuple(filter(None, chosen))
