@@ -106,7 +106,8 @@ class ElasticBuffers:
     def catch_up(self, rows: Indices) -> None:
         """Whole requests among `rows` take the pages for their lengths in the ledger, or shrink."""
         ledger, page, table = self._ledger, self._sizes.page, self.paged.slot_rows
-        if not (lacks := self._lacks(rows)).any():
+        may_lack = np.count_nonzero(ledger.lengths[rows] > ledger.held[rows])  # the quick look
+        if not may_lack or not (lacks := self._lacks(rows)).any():
             return
         outgrows_table = (ledger.held[rows] + lacks).max() > table.shape[1]
         if outgrows_table or lacks.sum() > self._free.available_size():

@@ -102,7 +102,7 @@ class Ledger:
 
     def cached_rows(self) -> Indices:
         """The requests that do not have all their entries on the device."""
-        return np.flatnonzero(self.lengths // self.sizes.compress_ratio > self.cache_sizes)
+        return (self.lengths // self.sizes.compress_ratio > self.cache_sizes).nonzero()[0]
 
     def census(self) -> Census:
         sizes = self.cache_sizes[self.cached_rows()]

@@ -39,22 +39,17 @@ class Streams:
 
     def back_up(self, schedule: Stream, copy: Callable[[Stream], None]) -> None:
         """Copy after the forward that wrote the rows. One that overwrites them has to wait."""
-        self._scheduled.record(schedule)
-        self._scheduled.wait(self.backup)
         if self.forward is not None:
             self._forwarded.record(self.forward)
             self._forwarded.wait(self.backup)
+        self.back_up_behind(schedule, copy)
+
+    def back_up_behind(self, stream: Stream, copy: Callable[[Stream], None]) -> None:
+        """As `back_up`, where `stream` has all the work that the copy depends on."""
+        self._scheduled.record(stream)
+        self._scheduled.wait(self.backup)
         copy(self.backup)
         self.backed_up.record(self.backup)
-
-    def back_up_with(self, copy: Callable[[], None]) -> None:
-        """As `back_up`, behind the current stream, for a copy that takes no stream."""
-
-        def on_its_stream(stream: Stream) -> None:
-            with self._runtime.stream(stream):
-                copy()
-
-        self.back_up(self.schedule(), on_its_stream)
 
     def stage(self, row: int, first: int, copy: Callable[[], None]) -> None:
         """Copy from entry `first` on, after the prefill in flight and beside all later work."""

@@ -6,6 +6,7 @@ drafts. So the ledger holds the most that it can reach, which is `Sizes.lead` pa
 
 from __future__ import annotations
 
+import numpy as np
 import torch
 
 from sglang_hisparse_rocm.cache.allocator import Allocator
@@ -28,7 +29,7 @@ class Verification:
 
     def reserve(self, rows: Indices, committed: Indices) -> None:
         """On the scheduler's stream. `committed` has the lengths that the host is certain of."""
-        if not self._ledger.lengths[rows].all():
+        if np.count_nonzero(self._ledger.lengths[rows]) < len(rows):
             raise RuntimeError("A request was to be verified before it was given a buffer.")
         self._allocator.expect_decode(0)  # drafts took no slots there, so a prefill comes next
         self._buffers.before_step()
@@ -37,13 +38,14 @@ class Verification:
 
     def bind(self, rows: torch.Tensor, lengths: torch.Tensor, logical_slots: torch.Tensor) -> None:
         """On the forward's stream. The last step's drafts must have left their slots."""
-        self._streams.backed_up.wait(self._streams.schedule())
-        self.rows.bind(rows, lengths, logical_slots)
+        forward = self._streams.schedule()
+        self._streams.backed_up.wait(forward)
+        self.rows.bind(forward, rows, lengths, logical_slots)
 
     def back_up(self) -> None:
-        """Copy every draft, beside the draft model's next forwards.
+        """On the forward's stream. Copies every draft, beside the draft model's next forwards.
 
         A rejected one is never read. Its position is a draft's again in the next step, and stays
         one until a token there is accepted and copied over it.
         """
-        self._streams.back_up_with(self.rows.back_up)
+        self._streams.back_up_behind(self._streams.schedule(), self.rows.back_up)

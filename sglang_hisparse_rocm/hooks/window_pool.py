@@ -14,6 +14,7 @@ from sglang.srt.managers.schedule_batch import ScheduleBatch
 
 from sglang_hisparse_rocm.compat import release
 from sglang_hisparse_rocm.compat.pools import has_window_ring
+from sglang_hisparse_rocm.hooks.allocator import V4Allocator
 from sglang_hisparse_rocm.patching.names import Need
 from sglang_hisparse_rocm.patching.patch import Patch
 from sglang_hisparse_rocm.planner.window_pool import check_size, is_short, largest_chunk
@@ -51,9 +52,7 @@ def prefill_within_window_pool(
 
 def _has_window_pool(allocator: Any) -> bool:
     """False for the unified layout, where each request row has a ring of its own."""
-    if not hasattr(allocator, "gates") or not isinstance(allocator, release.v4_allocator_base()):
-        return False
-    return not has_window_ring(allocator)
+    return isinstance(allocator, V4Allocator) and not has_window_ring(allocator)
 
 
 def _free_behind_window(scheduler: Any, req: Any) -> None:

@@ -63,27 +63,34 @@ class Layers:
         return jit.load(source, jit.target_of(self.device), **self.layout.defines())
 
 
-class _Kernel(Generic[Params]):
-    """On the path of every step, so it keeps its params, and a call sets only what changes.
-
-    The params end with `first`, `count`, and an array for that part of the batch.
-    """
+class StepKernel(Generic[Params]):
+    """On the path of every step, so it keeps its params, and a call sets only what changes."""
 
     def __init__(self, library: Library, entry: str, params: Params, device: torch.device) -> None:
-        self._entry, self._params = library.entry(entry, type(params)), params
+        self._entry, self.params = library.entry(entry, type(params)), params
         self._device, self._on_gpu = device, device.type != "cpu"
+
+    def enqueue(self, stream: Stream | None) -> None:
+        """`stream` belongs to the current device."""
+        handle = stream.cuda_stream if self._on_gpu and stream is not None else None
+        self._entry.launch_on(self.params, handle)
+
+
+class _Kernel(StepKernel[Params]):
+    """The params end with `first`, `count`, and an array for that part of the batch."""
+
+    def __init__(self, library: Library, entry: str, params: Params, device: torch.device) -> None:
+        super().__init__(library, entry, params, device)
         self._array = memoryview(getattr(params, params._fields_[-1][0])).cast("B").cast("i")
         self._ints_per_request = len(self._array) // _REQUESTS_PER_LAUNCH
 
     def _launch(self, stream: Stream | None, per_request: PerRequest) -> None:
-        """`stream` belongs to the current device."""
-        handle = stream.cuda_stream if self._on_gpu and stream is not None else None
-        params, width = self._params, self._ints_per_request
+        params, width = self.params, self._ints_per_request
         for first in range(0, len(per_request) // width, _REQUESTS_PER_LAUNCH):
             part = per_request[first * width : (first + _REQUESTS_PER_LAUNCH) * width]
             self._array[: len(part)] = part
             params.first, params.count = first, len(part) // width
-            self._entry.launch_on(params, handle)
+            self.enqueue(stream)
 
 
 class Appending(NamedTuple):
@@ -130,8 +137,8 @@ class NextSlots(_Kernel[NextSlotsParams]):
     def __call__(self, last_slots: LastSlots, pages: PerRequest) -> torch.Tensor:
         """The slot after each request's last, or the first of its new page if it has one."""
         slots = torch.empty(len(pages), dtype=torch.int64, device=self._device)
-        self._params.slots = slots.data_ptr()
-        self._params.tails.point_at(last_slots)
+        self.params.slots = slots.data_ptr()
+        self.params.tails.point_at(last_slots)
         self._launch(current_stream(slots.device) if self._on_gpu else None, pages)
         return slots
 
@@ -163,7 +170,7 @@ class NextWindowedSlots(_Kernel[NextWindowedSlotsParams]):
     ) -> torch.Tensor:
         """As `NextSlots`, but a request's new pages are item `picks[request]` of each list."""
         slots = torch.empty(len(picks), dtype=torch.int64, device=self._device)
-        params = self._params
+        params = self.params
         params.slots = slots.data_ptr()
         params.tails.point_at(last_slots)
         params.free_pages.point_at(free_lists[0])
@@ -216,7 +223,7 @@ class Bind(_Kernel[BindParams]):
         new_pages: PerRequest,
     ) -> None:
         """Append each request's new page, and give each new entry its device and host rows."""
-        params = self._params
+        params = self.params
         params.rows.point_at(rows)
         params.lengths.point_at(lengths)
         params.logical_slots.point_at(logical_slots)

@@ -9,11 +9,12 @@ import torch
 from sglang_hisparse_rocm.layout import limits
 from sglang_hisparse_rocm.layout.rows import RowLayout
 from sglang_hisparse_rocm.ops import jit, shapes, swap_in
+from sglang_hisparse_rocm.ops.decode import StepKernel, Stream
 from sglang_hisparse_rocm.ops.library import Library
 from sglang_hisparse_rocm.ops.paged import PagedFields, PagedTables
 from sglang_hisparse_rocm.ops.structs import Address, Indices, Struct, Table
 from sglang_hisparse_rocm.ops.swap_in import Outputs, Pools, Selection, StepFields
-from sglang_hisparse_rocm.ops.transfer import Transfer
+from sglang_hisparse_rocm.ops.transfer import TransferParams
 
 
 class HandoverFields(Struct):
@@ -105,44 +106,51 @@ class DraftSwapIn:
 
 
 class DraftRows:
-    """Where one step's drafts are written. Both methods launch on the current stream."""
+    """Where one step's drafts are written."""
 
     def __init__(self, tables: PagedTables, drafts: int, mapping: torch.Tensor) -> None:
-        self._layers, self._drafts = tables.layers, drafts
-        self.bound = mapping.new_zeros(2, len(tables.sizes) * drafts)  # device rows, host rows
-        self._device_rows, self._host_rows = self.bound
-        self._params = BindDraftsParams(
+        layers, self._drafts, self._most = tables.layers, drafts, len(tables.sizes) * drafts
+        device_rows, host_rows = mapping.new_zeros(2, self._most)
+        binding = BindDraftsParams(
             sizes=tables.sizes.data_ptr(),
             slot_rows=Table.of(tables.slot_rows, torch.int32),
             host_rows=Table.of(tables.host_rows, torch.int64),
             mapping=mapping.data_ptr(),
-            bound_device_rows=self._device_rows.data_ptr(),
-            bound_host_rows=self._host_rows.data_ptr(),
+            bound_device_rows=device_rows.data_ptr(),
+            bound_host_rows=host_rows.data_ptr(),
             drafts=drafts,
         )
         library = jit.load("bind_drafts.cu", jit.target_of(mapping.device))
-        self._bind = library.entry("bind_drafts", BindDraftsParams)
-        self._transfer = Transfer(self._layers.layout, self._layers.device)
-        self._kept_alive = tables, mapping
+        self._bind = StepKernel(library, "bind_drafts", binding, layers.device)
+        copying = TransferParams(
+            sources=layers.on_device.data_ptr(),
+            destinations=layers.on_host.data_ptr(),
+            source_rows=Indices.of(device_rows),
+            destination_rows=Indices.of(host_rows),
+            layer_count=layers.count,
+        )
+        self._copy = StepKernel(layers.library("transfer.cu"), "transfer", copying, layers.device)
+        self._kept_alive = tables, mapping, device_rows, host_rows
 
     def bind(
-        self, requests: torch.Tensor, lengths: torch.Tensor, logical_slots: torch.Tensor
+        self,
+        stream: Stream,
+        requests: torch.Tensor,
+        lengths: torch.Tensor,
+        logical_slots: torch.Tensor,
     ) -> None:
         """`lengths` are without the drafts, and `logical_slots` has each request's in turn."""
-        batch, params = len(requests), self._params
-        if not len(logical_slots) == batch * self._drafts <= len(self._host_rows):
-            raise ValueError(
-                f"{batch} requests need {self._drafts} slots each, not {len(logical_slots)} in all"
-            )
-        params.batch = batch
+        batch, count, params = requests.numel(), logical_slots.numel(), self._bind.params
+        if not count == batch * self._drafts <= self._most:
+            raise ValueError(f"{batch} requests need {self._drafts} slots each, not {count} in all")
+        params.batch, self._copy.params.row_count = batch, count
         params.requests.point_at(requests)
         params.lengths.point_at(lengths)
         params.logical_slots.point_at(logical_slots)
         if batch:
-            self._bind.launch(params, self._layers.device)
+            self._bind.enqueue(stream)
 
-    def back_up(self) -> None:
+    def back_up(self, stream: Stream) -> None:
         """Copy the drafts that were bound last, in every layer, to the host."""
-        layers, count = self._layers, self._params.batch * self._drafts
-        rows = self._device_rows[:count], self._host_rows[:count]
-        self._transfer(layers.on_device, layers.on_host, *rows)
+        if self._copy.params.row_count:
+            self._copy.enqueue(stream)

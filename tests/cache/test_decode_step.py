@@ -109,7 +109,7 @@ def test_a_backup_runs_between_the_two_forwards(watched):
     batch = [rig.admit(100)]
     rig.decode(batch)
     assert calls_during(log, lambda: rig.decode(batch)) == [
-        *["scheduled.record", "scheduled.wait", "forwarded.record", "forwarded.wait"],
+        *["forwarded.record", "forwarded.wait", "scheduled.record", "scheduled.wait"],
         *["copy", "backup_done.record", "backup_done.wait"],
     ]
     for event, stream in ((log.scheduled, log.schedule), (log.forwarded, log.forward)):

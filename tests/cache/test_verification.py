@@ -72,19 +72,18 @@ OMISSIONS = {
     "nothing": None,
     "the drafts are copied": lambda c: (c.spec_swap.step.rows, "back_up", nothing),
     "the next step waits for that copy": lambda c: (c.cache.streams, "backed_up", mock.Mock()),
-    "that copy waits for the forward": lambda c: (c.cache.streams, "back_up_with", eagerly(c)),
+    "that copy waits for the forward": lambda c: (c.cache.streams, "back_up_behind", eagerly(c)),
 }
 
 
 def eagerly(coordinator):
     streams = coordinator.cache.streams
 
-    def back_up_with(copy):
-        with streams._runtime.stream(streams.backup):
-            copy()
+    def back_up_behind(stream, copy):
+        copy(streams.backup)
         streams.backed_up.record(streams.backup)
 
-    return back_up_with
+    return back_up_behind
 
 
 @pytest.mark.parametrize(

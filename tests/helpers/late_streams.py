@@ -102,7 +102,7 @@ class Device(TorchDispatchMode):
         return tensor if self._is_table(tensor) else tensor.clone()
 
     def patches(self):
-        launch_on, launch = EntryPoint.launch_on, decode._Kernel._launch
+        launch_on, launch = EntryPoint.launch_on, decode.StepKernel.enqueue
 
         def queue_kernel(entry, params, handle):
             if self.is_running:
@@ -112,9 +112,9 @@ class Device(TorchDispatchMode):
             if entry._name.startswith("next_"):  # its result is no table
                 self.current.synchronize()
 
-        def on_its_stream(kernel, stream, per_request):
+        def on_its_stream(kernel, stream):
             with self.on(stream):
-                launch(kernel, stream, per_request)
+                launch(kernel, stream)
 
         def to_host(tensor):
             if not self.is_running:
@@ -122,7 +122,7 @@ class Device(TorchDispatchMode):
             return tensor
 
         yield mock.patch.object(EntryPoint, "launch_on", queue_kernel)
-        yield mock.patch.object(decode._Kernel, "_launch", on_its_stream)
+        yield mock.patch.object(decode.StepKernel, "enqueue", on_its_stream)
         yield mock.patch.object(torch.Tensor, "cpu", to_host)
         yield mock.patch.multiple(
             torch.cuda,

@@ -59,7 +59,7 @@ def test_drafts_that_do_not_reach_the_host_fail_their_scenario(sglang_loaded, de
     from sglang_hisparse_rocm.ops.verify import DraftRows
     from sglang_hisparse_rocm.selftest import speculation
 
-    monkeypatch.setattr(DraftRows, "back_up", lambda self: None)
+    monkeypatch.setattr(DraftRows, "back_up", lambda self, stream: None)
     assert speculation.run("drafts", {}, device).rows_wrong > 0
 
 
