@@ -37,10 +37,10 @@ class Verification:
         self._buffers.catch_up(rows)
 
     def bind(self, rows: torch.Tensor, lengths: torch.Tensor, logical_slots: torch.Tensor) -> None:
-        """On the forward's stream. The last step's drafts must have left their slots."""
-        forward = self._streams.schedule()
-        self._streams.backed_up.wait(forward)
-        self.rows.bind(forward, rows, lengths, logical_slots)
+        """On the forward's stream, or one that it waits for. The last drafts must have left."""
+        current = self._streams.schedule()
+        self._streams.backed_up.wait(current)
+        self.rows.bind(current, rows, lengths, logical_slots)
 
     def back_up(self) -> None:
         """On the forward's stream. Copies every draft, beside the draft model's next forwards.

@@ -97,6 +97,7 @@ def read_launch(
         pp_size=args.pp_size,
         cp_size=args.attn_cp_size,
         attention_tp=max(1, args.tp_size // _dp(args)),
+        pads_ranks_alike=_pads_ranks_alike(args),
         elastic_ep=args.elastic_ep_backend is not None,
         pins_in_gtt=on_rocm() and read_pinning_rules().uses_gtt(os.environ),
         skips_copies=bool(_setting(SKIP_COPIES)),
@@ -238,6 +239,12 @@ def _has_prefill_graph(args: Any) -> bool:
     if hasattr(args, "cuda_graph_config"):
         return args.cuda_graph_config.prefill.backend != "disabled"
     return not args.disable_piecewise_cuda_graph
+
+
+def _pads_ranks_alike(args: Any) -> str | None:
+    forced = "SGLANG_DEEPEP_V2_FORCE_MAX_LEN"
+    by_backend = {"pplx": "--moe-a2a-backend", "deepep_v2": forced if _setting(forced) else None}
+    return by_backend.get(args.moe_a2a_backend) if _dp(args) > 1 else None
 
 
 def _unified_kv() -> bool:

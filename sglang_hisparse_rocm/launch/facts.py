@@ -83,6 +83,7 @@ class Launch:
     pp_size: int
     cp_size: int
     attention_tp: int  # the ranks that run one batch
+    pads_ranks_alike: str | None  # the setting that gives all DP ranks one kind of batch
     elastic_ep: bool
     pins_in_gtt: bool  # host pools are the driver's memory, not the process's
     skips_copies: bool

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import logging
+import os
 import pickle
 import re
 import sys
@@ -315,6 +316,59 @@ def test_launches_that_stock_accepts_and_cannot_serve(case, page_64):
     (problem,) = refusal(*ON, *flags, model=model)
     assert problem.subject.endswith(subject)
     assert cure in problem.fix
+
+
+def test_v4s_prefill_graph_is_refused_on_cuda_too(page_64):
+    facts = launch_args.read_launch(launch(*ON, model="dsv4"))
+    on_cuda = dataclasses.replace(facts, rocm=False, prefill_graph=True)
+    (problem,) = find_problems(on_cuda, parse_config(None))
+    assert problem.fix == "--cuda-graph-backend-prefill disabled"
+
+
+PADDING = "SGLANG_DEEPEP_V2_FORCE_MAX_LEN"
+
+
+@pytest.mark.parametrize(
+    ("backend", "forced", "subject"),
+    [("pplx", "0", "--moe-a2a-backend"), ("deepep_v2", "1", PADDING), ("deepep_v2", "0", None)],
+)
+def test_ranks_that_would_decode_as_prefills_are_refused(backend, forced, subject, page_64):
+    if not sglang_code("srt/layers/dp_attention.py").mentions(f"is_{backend}"):
+        pytest.skip("this release has no such backend")
+    from sglang.srt.layers import dp_attention
+    from sglang.srt.layers.moe import utils as moe
+
+    env = {PADDING: forced, f"SGLANG_{backend.upper()}_NUM_MAX_DISPATCH_TOKENS_PER_RANK": "65536"}
+    dp = ["--dp-size", 2, "--enable-dp-attention"]
+    if sglang_code("srt/arg_groups/fields/*.py").has("attn_dp_size: _ = _"):
+        dp = ["--attn-dp-size", 2]
+    flags = [
+        *ON,
+        "--tp-size",
+        2,
+        *dp,
+        "--moe-a2a-backend",
+        backend,
+        "--moe-runner-backend",
+        "deep_gemm",
+    ]
+    given = {"env": env, "model": "dsv4" if backend == "deepep_v2" else "glm5"}
+    launch(*flags, **given, check=stock_check)
+    launch(*flags, *DECODE, "mooncake", **given)
+    if subject is None:
+        launch(*flags, **given)
+    else:
+        assert [problem.subject for problem in refusal(*flags, **given)] == [subject]
+
+    # Padded to the longest, a decode batch is relabelled when another rank prefills.
+    widths = dict.fromkeys(("dp_gather_width", "get_attention_dp_size"), lambda: 2)
+    with (
+        mock.patch.dict(os.environ, env),
+        mock.patch.dict(vars(dp_attention), widths),
+        mock.patch.object(moe, "get_moe_a2a_backend", lambda: moe.MoeA2ABackend(backend)),
+    ):
+        mode = dp_attention.DpPaddingMode.get_dp_padding_mode(True, [4, 900])
+    assert mode.is_max_len() == (subject is not None)
 
 
 def test_a_deferred_release_is_refused_where_it_does_not_hold_the_host_pages():

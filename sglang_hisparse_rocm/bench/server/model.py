@@ -24,7 +24,8 @@ from sglang_hisparse_rocm.layout.geometry import Geometry, load_geometry
 LAUNCHER = (sys.executable, "-m", "sglang.launch_server")
 # Sparse attention for short prompts too, as under HiSparse.
 SPARSE_PREFILL = {"SGLANG_DSA_PREFILL_DENSE_ATTN_KV_LEN_THRESHOLD": "0"}
-# ROCm's only way. With CUDA's default, stock HiSparse reads wrong rows, or past its pool.
+# As on ROCm. In CUDA's sparse prefill, which chunks above 11,673 tokens take all the same, stock
+# HiSparse reads wrong rows, or past its pool.
 V4_PAGED_PREFILL = {"SGLANG_OPT_FLASHMLA_SPARSE_PREFILL": "0"}
 # A server that takes token ids, starts quickly, and needs no optional kernel library.
 BARE_SERVER: dict[str, Any] = {

@@ -51,7 +51,8 @@ def _on_device(slots: torch.Tensor) -> torch.Tensor:
 def _gathers_logical_slots(module: Any) -> bool:
     """Stock could translate where it lists the slots, or where it reads them."""
     backend = sglang_code("srt/layers/attention/deepseek_v4_backend.py")
-    return not uses(module, "hisparse_device") and not backend.mentions("hisparse_device")
+    reader = backend.definition("_forward_prefill_sparse")
+    return not uses(module, "hisparse_device") and not reader.mentions("hisparse_device")
 
 
 _CACHE = "sglang.srt.layers.attention.dsv4.sparse_prefill_utils:SparsePrefillChunkCache"

@@ -98,8 +98,17 @@ def _scheduling(launch: Launch) -> Iterator[Problem]:
     if launch.pp_size > 1 and launch.family == "dsa" and not launch.stock.swaps_in_later_stages:
         cause = "this SGLang's swap-in runs past the tables of every stage but the first"
         yield Problem("--pp-size", cause, "remove --pp-size, or install SGLang 1.0.1")
-    prefills_v4_on_rocm = launch.family == "v4" and launch.rocm and launch.role != "decode"
-    if launch.prefill_graph and prefills_v4_on_rocm and launch.stock.rebinds_v4_selection:
+    if launch.role != "decode":
+        yield from _prefilling(launch)
+
+
+def _prefilling(launch: Launch) -> Iterator[Problem]:
+    if launch.family == "v4" and launch.prefill_graph and launch.stock.rebinds_v4_selection:
+        flag = "--cuda-graph-backend-prefill"
         cause = "in a prefill graph, HiSparse silently loses DeepSeek-V4's selection of KV"
-        fix = "remove what turns the prefill graph on; it is off by default on ROCm"
-        yield Problem("--cuda-graph-backend-prefill", cause, fix)
+        on_rocm = "remove what turns the prefill graph on; it is off by default on ROCm"
+        yield Problem(flag, cause, on_rocm if launch.rocm else f"{flag} disabled")
+    if setting := launch.pads_ranks_alike:
+        cause = "while one rank prefills, the others would decode as prefills, without swap-in"
+        fix = f"remove {setting}" if setting.startswith("--") else f"unset {setting}"
+        yield Problem(setting, cause, f"{fix}, or {DROP_HISPARSE}")
