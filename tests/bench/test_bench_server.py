@@ -194,8 +194,10 @@ def test_the_cache_is_timed_over_several_batches_that_share_nothing(bench, monke
     assert len(set(with_cache)) == len(with_cache) > cached["batches"] * cached["batch"]
 
 
-def test_a_speculating_step_is_timed_with_all_its_forwards_and_tokens(bench):
-    rows = json.loads(bench("--json", "--regime", "eagle").stdout)["server"]
+def test_a_speculating_step_is_timed_with_all_its_forwards_and_tokens(bench, tmp_path):
+    result = bench("--json", "--regime", "eagle", "--plot", tmp_path / "plot.png")
+    assert result.exit_code == 0, result.output
+    rows = json.loads(result.stdout)["server"]
     assert [row["gpu_step_ms"]["median"] for row in rows] == [6, 12, 12] * 2
     for row in rows:
         assert row["running"] == row["batch"] and row["rounds"] == row["batches"] * run.ROUNDS

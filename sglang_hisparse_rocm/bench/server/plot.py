@@ -29,6 +29,7 @@ _TITLES = {
     "hit": "a hit: first token\n90% cached",
     "turns": "histories of 3 pools\n{batch} at a time",
     "unshared": "nothing shared\n{batch} sent together",
+    "eagle": "speculating\n{batch} sent together",
 }
 # A row's key: the label of its axis, and the digits on a bar.
 _PANELS = {
